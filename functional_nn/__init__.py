@@ -1,0 +1,16 @@
+"""Pure-function neural-network operators for JAX, on compiled Pallas CPU kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from functional_nn import kann, layers, models, ops
+
+__all__ = ["kann", "layers", "models", "ops"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `fnn --help` does not wait for JAX.
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

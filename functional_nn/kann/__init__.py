@@ -1,0 +1,1 @@
+"""KANN's `.kan` model files."""

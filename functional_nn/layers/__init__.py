@@ -1,0 +1,1 @@
+"""Flax NNX modules that hold parameters and state, and leave the arithmetic to `ops`."""

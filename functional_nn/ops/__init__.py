@@ -1,0 +1,1 @@
+"""Pure functions, each with its gradient rule."""

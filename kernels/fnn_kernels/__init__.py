@@ -1,0 +1,1 @@
+"""Pallas kernels for the CPU, and the compiler that runs them."""
