@@ -1,0 +1,108 @@
+"""What the training loop asks of a data set, and how an epoch is cut into batches."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+Batch = dict[str, np.ndarray]
+
+
+class Source(ABC):
+    """One split of a data set, with random access to its examples.
+
+    A source holds no position and no random state, so that a run can resume at any batch and each
+    process can load only its own rows.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of examples."""
+
+    @abstractmethod
+    def load(self, rows: np.ndarray, bucket: int, draws: np.ndarray | None) -> Batch:
+        """Arrays whose leading axis is ``len(rows)`` and whose other axes depend only on ``bucket``.
+
+        Args:
+            rows: The examples to load. They may repeat.
+            bucket: The bucket that all of them are in.
+            draws: One random non-negative int64 per row, for augmentation; None when evaluating.
+        """
+
+    def buckets(self) -> np.ndarray:
+        """Each example's bucket, such as its padded length. Each bucket compiles one program."""
+        return np.zeros(len(self), np.int8)
+
+    def rows_per_batch(self, bucket: int, batch_size: int) -> int:
+        """How many examples a batch from ``bucket`` holds, given ``train.batch_size``."""
+        return batch_size
+
+
+class Splits(NamedTuple):
+    """A data set's three parts. Validation and test may be empty."""
+
+    train: Source
+    validation: Source
+    test: Source
+
+
+class Slot(NamedTuple):
+    """The examples of one batch, which is filled up to ``size`` with repeats that do not count."""
+
+    rows: np.ndarray
+    size: int
+    bucket: int
+    draws: np.ndarray | None
+
+    def load(self, source: Source, positions: np.ndarray | None = None) -> Batch:
+        """The batch, or only these positions of it, with ``"counts"`` false at the repeats."""
+        if positions is None:
+            positions = np.arange(self.size)
+        cyclic = positions % len(self.rows)
+        draws = None if self.draws is None else self.draws[cyclic]
+        batch = source.load(self.rows[cyclic], self.bucket, draws)
+        return {**batch, "counts": positions < len(self.rows)}
+
+
+def plan_epoch(
+    source: Source, batch_size: int, rng: np.random.Generator | None = None
+) -> list[Slot]:
+    """Batches that hold each example once: shuffled by ``rng``, or in order without one."""
+    order = np.arange(len(source)) if rng is None else rng.permutation(len(source))
+    buckets = source.buckets()[order]
+    slots = []
+    for bucket in np.unique(buckets).tolist():
+        members = order[buckets == bucket]
+        size = source.rows_per_batch(bucket, batch_size)
+        # Even parts, since a last batch of one or two examples would be a very noisy step.
+        for rows in np.array_split(members, -(-len(members) // size)):
+            draws = None if rng is None else rng.integers(2**63, size=len(rows))
+            slots.append(Slot(rows, size, bucket, draws))
+    return slots if rng is None else [slots[index] for index in rng.permutation(len(slots))]
+
+
+def split_rows(
+    count: int, validation: float, test: float, seed: int, classes: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sorted row numbers of a random training, validation and test split.
+
+    ``validation`` and ``test`` are fractions of ``count``. Given each row's class as an integer,
+    every split gets its share of each class, and training gets at least one row of each.
+    """
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(count)
+    if classes is not None and count:
+        order = order[np.argsort(classes[order], kind="stable")]
+        _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
+        rank = np.arange(count) - np.repeat(starts, sizes)
+        place = (rank + np.repeat(rng.random(len(sizes)), sizes)) / np.repeat(sizes, sizes)
+        order = order[np.argsort(np.where(rank == 0, -1, place), kind="stable")]
+    held = [max(1, round(count * fraction)) if fraction else 0 for fraction in (validation, test)]
+    kept = count - sum(held)
+    if kept < 1:
+        raise ValueError(
+            f"{count} examples leave none to train on after holding out {held[0]} for validation "
+            f"and {held[1]} for the test. Lower data.validation and data.test, or add examples."
+        )
+    train_rows, validation_rows, test_rows = np.split(order, [kept, kept + held[0]])
+    return np.sort(train_rows), np.sort(validation_rows), np.sort(test_rows)
