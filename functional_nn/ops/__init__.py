@@ -21,6 +21,17 @@ from functional_nn.ops._activations import (
     tanh,
     tanh_grad,
 )
+from functional_nn.ops._dropout import dropout
+from functional_nn.ops._linear import dense, dot, gemm, outer
+from functional_nn.ops._losses import (
+    binary_cross_entropy,
+    categorical_cross_entropy,
+    cross_entropy,
+    mse,
+    nll,
+    signed_cross_entropy,
+)
+from functional_nn.ops._softmax import log_softmax, softmax
 
 __all__ = [
     "abs_grad",
@@ -28,18 +39,31 @@ __all__ = [
     "add_relu",
     "add_sigmoid",
     "add_tanh",
+    "binary_cross_entropy",
+    "categorical_cross_entropy",
+    "cross_entropy",
+    "dense",
+    "dot",
+    "dropout",
     "fast_tanh",
     "fast_tanh_grad",
     "gelu",
     "gelu_grad",
+    "gemm",
     "hard_swish",
     "hard_swish_grad",
+    "log_softmax",
+    "mse",
+    "nll",
+    "outer",
     "relu",
     "relu_grad",
     "sigmoid",
     "sigmoid_grad",
+    "signed_cross_entropy",
     "silu",
     "silu_grad",
+    "softmax",
     "tanh",
     "tanh_grad",
 ]

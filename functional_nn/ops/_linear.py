@@ -1,0 +1,214 @@
+"""Matrix products."""
+
+import math
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from functional_nn.ops._checks import (
+    as_floating,
+    broadcast_shape,
+    check_broadcasts_to,
+    check_rank,
+    check_shape,
+)
+from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._named_activations import activation_function
+from functional_nn.ops._numerics import accumulator, sum_to_shape, widen
+
+
+@compiled
+def dense(
+    x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, *, activation: str | None = None
+) -> Array:
+    """A fully connected layer: ``activation(x @ kernel + bias)``.
+
+    With ``g`` the cotangent before the activation, ``dx = g @ kernel.T``, ``dkernel = x.T @ g``
+    and ``dbias = sum(g)``, the last two over all leading axes.
+
+    Args:
+        x: ``[..., in_features]``.
+        kernel: ``[in_features, out_features]``.
+        bias: ``[out_features]``.
+        activation: A name such as ``"relu"``, or ``None``.
+
+    Returns:
+        ``[..., out_features]``.
+
+    Example:
+        >>> dense(jnp.ones(2), jnp.array([[1.0, -1.0], [2.0, -2.0]]), activation="relu").tolist()
+        [3.0, 0.0]
+    """
+    x, kernel = as_floating("dense", x), as_floating("dense", kernel, "kernel")
+    check_rank("dense", kernel, 2, "kernel", "[in_features, out_features]")
+    if x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"dense: x has shape {x.shape}, but kernel of shape {kernel.shape} needs its last axis "
+            f"to be {kernel.shape[0]}. The kernel's layout is [in_features, out_features]."
+        )
+    if bias is not None:
+        bias = as_floating("dense", bias, "bias")
+        check_shape("dense", bias, kernel.shape[1:], "bias")
+    activate = activation_function("dense", activation)
+    # XLA's fast paths, like ours, want two axes.
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    fused = activation == "relu"
+    y = _dense(fused, rows, kernel, bias)
+    return (y if fused else activate(y)).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+@partial(differentiable, static=(0,))
+def _dense(relu: bool, x: Array, kernel: Array, bias: Array | None) -> Array:
+    y = _affine(x, kernel, bias)
+    return jnp.maximum(y, 0) if relu else y
+
+
+def _dense_fwd(relu: bool, x: Array, kernel: Array, bias: Array | None) -> tuple[Array, tuple]:
+    y = _dense(relu, x, kernel, bias)
+    return y, (x, kernel, y if relu else None)
+
+
+def _dense_bwd(relu: bool, residuals: tuple, dy: Array) -> tuple[Array, Array, Array]:
+    x, kernel, y = residuals
+    if relu:
+        dy = jnp.where(y > 0, dy, 0)
+    return _affine(dy, kernel.T), _affine(x.T, dy), widen(dy).sum(0)
+
+
+_dense.defvjp(_dense_fwd, _dense_bwd)
+
+
+def _affine(a: Array, b: Array, bias: Array | None = None) -> Array:
+    """``a @ b + bias``, rounded to half precision only at the end."""
+    dtype = jnp.result_type(a, b) if bias is None else jnp.result_type(a, b, bias)
+    y = jnp.matmul(a, b, preferred_element_type=accumulator(dtype))
+    return (y if bias is None else y + bias).astype(dtype)
+
+
+@compiled
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Array:
+    """The general matrix product ``op(a) @ op(b) + bias``, where ``op`` may swap the last two axes.
+
+    Leading axes align from the right and broadcast. A vector ``a`` is one row, a vector ``b`` is
+    one column, and the result lacks that axis; transposing a vector does nothing. The gradients
+    are ``dy @ op(b).T``, ``op(a).T @ dy`` and ``dy``, each summed to its operand's shape.
+
+    Args:
+        a: ``[..., m, k]``, or ``[..., k, m]`` with ``transpose_a``.
+        b: ``[..., k, n]``, or ``[..., n, k]`` with ``transpose_b``.
+        bias: Anything that broadcasts to the result.
+        transpose_a: Whether to swap the last two axes of ``a``.
+        transpose_b: Whether to swap the last two axes of ``b``.
+
+    Returns:
+        ``[..., m, n]``.
+
+    Example:
+        >>> gemm(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), transpose_b=True).tolist()
+        [11.0]
+    """
+    return _product("gemm", a, b, bias, transpose_a, transpose_b)
+
+
+@compiled
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
+    """The product ``a @ b`` of vectors or matrices: ``da = dy @ b.T`` and ``db = a.T @ dy``.
+
+    Two vectors give a scalar. Leading axes broadcast as in ``gemm``.
+
+    Example:
+        >>> dot(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])).tolist()
+        11.0
+    """
+    return _product("dot", a, b)
+
+
+@compiled
+def outer(a: ArrayLike, b: ArrayLike) -> Array:
+    """``y[i, j] = a[i] * b[j]`` for two vectors: ``da = dy @ b`` and ``db = a @ dy``.
+
+    Example:
+        >>> outer(jnp.array([1.0, 2.0]), jnp.array([3.0])).tolist()
+        [[3.0], [6.0]]
+    """
+    a, b = as_floating("outer", a, "a"), as_floating("outer", b, "b")
+    check_rank("outer", a, 1, "a")
+    check_rank("outer", b, 1, "b")
+    return _gemm(a[:, None], b[None], None)
+
+
+def _product(
+    op: str,
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Array:
+    a, b = as_floating(op, a, "a"), as_floating(op, b, "b")
+    received = f"{op}: a has shape {a.shape} and b has shape {b.shape}"
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"{received}, but each needs at least one axis.")
+    left = a[None] if a.ndim == 1 else a.mT if transpose_a else a
+    right = b[:, None] if b.ndim == 1 else b.mT if transpose_b else b
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(
+            f"{received}, so the summed axes have sizes {left.shape[-1]} and {right.shape[-2]}."
+        )
+    batch = broadcast_shape(op, left.shape[:-2], right.shape[:-2])
+    absent = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
+    matrix = left.shape[-2], right.shape[-1]
+    shape = (*batch, *(matrix[axis] for axis in (-2, -1) if axis not in absent))
+    if bias is not None:
+        bias = as_floating(op, bias, "bias")
+        check_broadcasts_to(op, bias, shape, "bias")
+        bias = jnp.expand_dims(jnp.expand_dims(bias, range(len(shape) - bias.ndim)), absent)
+    return _gemm(left, right, bias).reshape(shape)
+
+
+@differentiable
+def _gemm(a: Array, b: Array, bias: Array | None) -> Array:
+    return _affine(a, b, bias)
+
+
+def _gemm_fwd(a: Array, b: Array, bias: Array | None) -> tuple[Array, tuple]:
+    return _gemm(a, b, bias), (a, b, bias)
+
+
+def _gemm_bwd(residuals: tuple, dy: Array) -> tuple[Array, Array, Array | None]:
+    a, b, bias = residuals
+    dbias = None if bias is None else sum_to_shape(dy, bias.shape)
+    return _product_like(a, dy, b.mT), _product_like(b, a.mT, dy), dbias
+
+
+_gemm.defvjp(_gemm_fwd, _gemm_bwd)
+
+
+def _product_like(operand: Array, a: Array, b: Array) -> Array:
+    """``a @ b`` summed to ``operand``'s shape, without storing a product for each batch entry."""
+    rank = max(a.ndim, b.ndim)
+
+    def labels(x: Array) -> list[int]:
+        return [axis for axis in range(rank - x.ndim, rank - 2) if x.shape[axis - rank] != 1]
+
+    def squeezed(x: Array) -> Array:
+        return x.reshape(*(x.shape[axis - rank] for axis in labels(x)), *x.shape[-2:])
+
+    row, inner, column = rank, rank + 1, rank + 2
+    return jnp.einsum(
+        squeezed(a),
+        [*labels(a), row, inner],
+        squeezed(b),
+        [*labels(b), inner, column],
+        [*labels(operand), row, column],
+        preferred_element_type=accumulator(jnp.result_type(a, b)),
+    ).reshape(operand.shape)

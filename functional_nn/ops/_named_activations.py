@@ -1,0 +1,25 @@
+"""The names that an ``activation=`` keyword accepts."""
+
+from collections.abc import Callable
+
+from jax import Array
+
+from functional_nn.ops._activations import fast_tanh, gelu, hard_swish, relu, sigmoid, silu, tanh
+from functional_nn.ops._checks import check_choice
+
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "relu": relu,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "gelu": gelu,
+    "silu": silu,
+    "hard_swish": hard_swish,
+    "fast_tanh": fast_tanh,
+}
+
+
+def activation_function(op: str, name: str | None) -> Callable[[Array], Array]:
+    """The operator called ``name``, or the identity for ``None``."""
+    check_choice(op, name, ACTIVATIONS, "activation")
+    return ACTIVATIONS[name]
