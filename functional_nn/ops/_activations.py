@@ -94,8 +94,7 @@ def silu(x: Array) -> Array:
 
 
 def _normal_cdf(x: Array) -> Array:
-    # XLA's erf stops a rounding error short of -1, which a large x would magnify.
-    return jnp.where(x < -9, 0, 0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
+    return 0.5 + 0.5 * lax.erf(x * math.sqrt(0.5))
 
 
 def _normal_pdf(x: Array) -> Array:
