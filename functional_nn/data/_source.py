@@ -21,7 +21,7 @@ class Source(ABC):
 
     @abstractmethod
     def load(self, rows: np.ndarray, bucket: int, draws: np.ndarray | None) -> Batch:
-        """Arrays whose leading axis is ``len(rows)`` and whose other axes depend only on ``bucket``.
+        """Arrays whose leading axis is ``len(rows)``; their other axes depend only on ``bucket``.
 
         Args:
             rows: The examples to load. They may repeat.

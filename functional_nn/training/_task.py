@@ -30,6 +30,10 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
     # The validation metric that picks the best weights, unless the config names another.
     monitor: ClassVar[str] = "loss"
 
+    def describe(self) -> str:
+        """A few words that say what the model does."""
+        return str(self.__struct_config__.tag).replace("_", " ").capitalize()
+
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
     ) -> dict[str, Measure]:

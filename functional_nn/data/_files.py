@@ -1,0 +1,25 @@
+"""Opening users' files, which may be gzipped."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+
+def read_bytes(path: Path) -> bytes:
+    """The contents of a file, decompressed if its name ends in ``.gz``."""
+    content = path.read_bytes()
+    try:
+        return gzip.decompress(content) if path.suffix.lower() == ".gz" else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without a byte-order mark and with every line ending as ``\\n``."""
+    content = read_bytes(path)
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,69 @@
+"""A Flax module as named, plain arrays, which `jax.jit` takes far faster than `nnx.jit` does."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+Arrays = dict[str, Any]
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", np.float32), jax.dtypes.prng_key)
+
+
+def _named(state: Any) -> Arrays:
+    return {
+        ".".join(str(part.key) for part in path if hasattr(part, "key")): leaf
+        for path, leaf in jax.tree.flatten_with_path(state)[0]
+    }
+
+
+class FlatModel:
+    """The structure of a model, without its arrays. Random keys travel as their integer data."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self._graph, state = nnx.split(model)
+        leaves = _named(state)
+        self._tree = jax.tree.structure(state)
+        self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
+        self.names = list(leaves)
+        self.parameter_names = list(_named(nnx.state(model, nnx.Param)))
+
+    def arrays(self, model: nnx.Module) -> Arrays:
+        """The parameters and other state of ``model``, which has this structure."""
+        leaves = _named(nnx.state(model))
+        return {
+            name: jax.random.key_data(leaves[name]) if name in self._key_types else leaves[name]
+            for name in self.names
+        }
+
+    def model(self, arrays: Mapping[str, Any], *, training: bool = False) -> Any:
+        """A new module that holds ``arrays``."""
+        leaves = [
+            jax.random.wrap_key_data(arrays[name], dtype=self._key_types[name])
+            if name in self._key_types
+            else arrays[name]
+            for name in self.names
+        ]
+        model = nnx.merge(self._graph, self._tree.unflatten(leaves))
+        (model.train if training else model.eval)()
+        return model
+
+
+def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., Any]:
+    """``function(model, *arrays)`` compiled, with the model's present weights, for evaluation."""
+    flat = FlatModel(model)
+
+    def call(arrays: Arrays, *arguments: Any) -> Any:
+        return function(flat.model(arrays), *arguments)
+
+    return partial(jax.jit(call), flat.arrays(model))
+
+
+def to_host(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Copies, which outlive a step that donates the originals."""
+    return {name: np.array(array, order="C") for name, array in arrays.items()}
