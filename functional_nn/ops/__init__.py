@@ -21,17 +21,26 @@ from functional_nn.ops._activations import (
     tanh,
     tanh_grad,
 )
+from functional_nn.ops._attention import additive_attention, attn_pool, dot_product_attention
+from functional_nn.ops._batch_norm import batch_norm
+from functional_nn.ops._cells import gru_cell, lstm_cell, lstm_output
+from functional_nn.ops._control_flow import cond, fold_right, fori_loop, while_loop
 from functional_nn.ops._dropout import dropout
+from functional_nn.ops._embedding import embedding
+from functional_nn.ops._highway import highway
 from functional_nn.ops._linear import dense, dot, gemm, outer
-from functional_nn.ops._losses import (
+from functional_nn.ops._losses import cross_entropy, nll
+from functional_nn.ops._normalization import layer_norm, stdnorm
+from functional_nn.ops._recurrent import gru, lstm, rnn
+from functional_nn.ops._sampling import random_normal, random_uniform, sample_normal
+from functional_nn.ops._softmax import log_softmax, softmax
+from functional_nn.ops._target_losses import (
     binary_cross_entropy,
     categorical_cross_entropy,
-    cross_entropy,
     mse,
-    nll,
     signed_cross_entropy,
 )
-from functional_nn.ops._softmax import log_softmax, softmax
+from functional_nn.ops._trees import fold_tree
 
 __all__ = [
     "abs_grad",
@@ -39,31 +48,53 @@ __all__ = [
     "add_relu",
     "add_sigmoid",
     "add_tanh",
+    "additive_attention",
+    "attn_pool",
+    "batch_norm",
     "binary_cross_entropy",
     "categorical_cross_entropy",
+    "cond",
     "cross_entropy",
     "dense",
     "dot",
+    "dot_product_attention",
     "dropout",
+    "embedding",
     "fast_tanh",
     "fast_tanh_grad",
+    "fold_right",
+    "fold_tree",
+    "fori_loop",
     "gelu",
     "gelu_grad",
     "gemm",
+    "gru",
+    "gru_cell",
     "hard_swish",
     "hard_swish_grad",
+    "highway",
+    "layer_norm",
     "log_softmax",
+    "lstm",
+    "lstm_cell",
+    "lstm_output",
     "mse",
     "nll",
     "outer",
+    "random_normal",
+    "random_uniform",
     "relu",
     "relu_grad",
+    "rnn",
+    "sample_normal",
     "sigmoid",
     "sigmoid_grad",
     "signed_cross_entropy",
     "silu",
     "silu_grad",
     "softmax",
+    "stdnorm",
     "tanh",
     "tanh_grad",
+    "while_loop",
 ]
