@@ -1,9 +1,25 @@
 """Flax NNX modules that hold parameters and state, and leave the arithmetic to `ops`."""
 
+from functional_nn.layers._attention import MultiHeadAttention
+from functional_nn.layers._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
+from functional_nn.layers._embedding import Embedding
+from functional_nn.layers._normalization import BatchNorm, LayerNorm
+from functional_nn.layers._recurrent import GRU, LSTM, RNN
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "BatchNorm",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dense",
     "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "MultiHeadAttention",
 ]

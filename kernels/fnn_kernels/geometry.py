@@ -1,0 +1,102 @@
+"""Where a sliding window lies on its input."""
+
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    """One spatial axis. Tap ``t`` of output ``o`` reads ``o * stride + t * dilation - before``.
+
+    Negative padding crops.
+    """
+
+    size: int = 1
+    taps: int = 1
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        """The distance that one window covers."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
+
+    def reach(self, outputs: int) -> int:
+        """The distance that so many neighbouring windows cover."""
+        return (outputs - 1) * self.stride + self.span
+
+    @property
+    def padded(self) -> bool:
+        """Whether any window leaves the input."""
+        return self.before > 0 or self.reach(self.outputs) - self.before > self.size
+
+    @property
+    def always_overlaps(self) -> bool:
+        """Whether every undilated window holds some of the input."""
+        last_start = (self.outputs - 1) * self.stride - self.before
+        return self.size > 0 and self.before < self.taps and last_start < self.size
+
+    def mirrored(self) -> "Axis":
+        """At stride 1, the axis that takes outputs back to inputs through the flipped window."""
+        edge = self.span - 1
+        return self._replace(size=self.outputs, before=edge - self.before, after=edge - self.after)
+
+
+class Windows(NamedTuple):
+    """The windows over a ``[batch, rows, columns, channels]`` array."""
+
+    rows: Axis
+    columns: Axis
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        return self.rows.size, self.columns.size
+
+    @property
+    def output_size(self) -> tuple[int, int]:
+        return self.rows.outputs, self.columns.outputs
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.rows.taps, self.columns.taps
+
+    @property
+    def taps(self) -> int:
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        return self.rows.stride, self.columns.stride
+
+    @property
+    def dilation(self) -> tuple[int, int]:
+        return self.rows.dilation, self.columns.dilation
+
+    @property
+    def padding(self) -> tuple[tuple[int, int], ...]:
+        return tuple((axis.before, axis.after) for axis in self)
+
+    @property
+    def padded(self) -> bool:
+        return self.rows.padded or self.columns.padded
+
+    def mirrored(self) -> "Windows":
+        return Windows(self.rows.mirrored(), self.columns.mirrored())
+
+
+class Convolution(NamedTuple):
+    """A convolution, apart from its batch and channel counts.
+
+    Attributes:
+        windows: Where the kernel lies on the input.
+        groups: The number of independent channel groups.
+        exact: Whether to rule out algorithms that trade rounding error for speed.
+    """
+
+    windows: Windows
+    groups: int = 1
+    exact: bool = False

@@ -1,0 +1,77 @@
+"""Lets each device of a sharded ``jit`` run a kernel on its own examples.
+
+XLA cannot see inside a custom call. Left alone, it gathers the whole batch onto every device.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+Axes = Sequence[int | None]
+
+
+def devices_request() -> Any:
+    """A primitive parameter that makes JAX supply the devices when it lowers the primitive.
+
+    ``custom_partitioning`` needs them, and JAX passes them only to a program in which it finds one,
+    searching the jaxprs among the parameters. Ours is not created until lowering.
+    """
+    return _partitioned_identity() if jax.device_count() > 1 else None
+
+
+@functools.cache
+def _partitioned_identity() -> Any:
+    return jax.make_jaxpr(partitioned(lambda x: [x], [0], [0]))(np.zeros(1, np.float32))
+
+
+def spans_devices(axis_context: Any) -> bool:
+    """Whether XLA will spread the program being lowered over several devices."""
+    return getattr(axis_context, "num_devices", 1) > 1
+
+
+def partitioned(
+    function: Callable[..., list[Array]], axes_in: Axes, axes_out: Axes
+) -> Callable[..., list[Array]]:
+    """``function``, cut along its batch axes. Results with no such axis are summed over devices."""
+
+    def rule(mesh: Any, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[str, Any]:
+        def factors(prefix: str, types: Sequence[Any], axes: Axes) -> list[list[str]]:
+            return [
+                ["batch" if dim == axis else f"{prefix}{i}_{dim}" for dim in range(each.rank)]
+                for i, (each, axis) in enumerate(zip(types, axes, strict=True))
+            ]
+
+        sides = factors("x", inputs, axes_in), factors("y", results, axes_out)
+        whole = [name for side in sides for names in side for name in names if name != "batch"]
+        text = " -> ".join(", ".join(" ".join(names) for names in side) for side in sides)
+        return text, {"need_replication_factors": tuple(whole)}
+
+    def partition(mesh: Any, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        specs = (
+            x.sharding.spec[axis]
+            for x, axis in zip(inputs, axes_in, strict=True)
+            if axis is not None and axis < len(getattr(x.sharding, "spec", ()))
+        )
+        mesh_axes = next((spec for spec in specs if spec is not None), None)
+
+        def place(axis: int | None) -> NamedSharding:
+            spec = () if axis is None else (*[None] * axis, mesh_axes)
+            return NamedSharding(mesh, PartitionSpec(*spec))
+
+        def on_device(*arrays: Array) -> list[Array]:
+            return [
+                lax.psum(y, mesh_axes) if axis is None and mesh_axes else y
+                for y, axis in zip(function(*arrays), axes_out, strict=True)
+            ]
+
+        return mesh, on_device, list(map(place, axes_out)), tuple(map(place, axes_in))
+
+    wrapped = custom_partitioning(lambda *arrays: function(*arrays))
+    wrapped.def_partition(partition, sharding_rule=rule)
+    return wrapped
