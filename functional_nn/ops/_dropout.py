@@ -1,6 +1,5 @@
 """Dropout, with a mask that is a hash of the key and of each element's position."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating
 from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._numerics import widen
 
 
 class DropoutMask(NamedTuple):
@@ -79,27 +79,27 @@ def _dropout_mask(key: Array, rate: ArrayLike) -> DropoutMask:
     )
 
 
-def shard_index(x: Array) -> Array:
-    """Which shard ``x`` is under ``shard_map``, counted in the mesh's order; 0 outside it."""
+def shard_index(x: Array) -> Array | None:
+    """Which shard ``x`` is under ``shard_map``, in the mesh's order; ``None`` if it is whole."""
     varying = jax.typeof(x).manual_axis_type.varying
     axes = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in varying)
-    return lax.axis_index(axes) if axes else jnp.int32(0)
+    return lax.axis_index(axes) if axes else None
 
 
-def apply_mask(x: Array, mask: DropoutMask, shard: Array) -> Array:
-    """``x`` with ``mask`` applied, where ``shard`` arrays of its size come before it."""
+def apply_mask(x: Array, mask: DropoutMask) -> Array:
+    """The arithmetic of ``dropout``, for operators that contain one."""
     # Positions count in 32 bits and wrap, so a mask repeats after 2**32 elements.
-    position = shard * jnp.asarray(math.prod(x.shape), jnp.uint32).astype(jnp.int32)
-    position += lax.iota(jnp.int32, x.size).reshape(x.shape)
+    position, shard = lax.iota(jnp.int32, x.size).reshape(x.shape), shard_index(x)
+    if shard is not None:
+        position += shard * jnp.uint32(x.size).astype(jnp.int32)
     keep = draw(position, mask.seeds[0], mask.seeds[1]) >= mask.threshold
     # Multiplying by a scale rounded to half precision would bias every element the same way.
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.where(keep, x.astype(wide) * mask.scale.astype(wide), 0).astype(x.dtype)
+    return jnp.where(keep, widen(x) * mask.scale, 0).astype(x.dtype)
 
 
 @differentiable
 def _dropout(x: Array, seeds: Array, threshold: Array, scale: Array) -> Array:
-    return apply_mask(x, DropoutMask(seeds, threshold, scale), shard_index(x))
+    return apply_mask(x, DropoutMask(seeds, threshold, scale))
 
 
 def _dropout_fwd(x: Array, *mask: Array) -> tuple[Array, tuple[Array, ...]]:

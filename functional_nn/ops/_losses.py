@@ -1,4 +1,4 @@
-"""Losses. Each reduces the last axis only, and so gives one loss per example."""
+"""Losses against class numbers, one per example."""
 
 from functools import partial
 
@@ -13,11 +13,9 @@ from functional_nn.ops._checks import (
     in_range,
     nan_unless,
 )
-from functional_nn.ops._differentiable import Static, compiled, differentiable
+from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._numerics import widen
 from functional_nn.ops._softmax import peak_and_total
-
-_PROBABILITY_FLOOR = 1e-9
 
 
 def cross_entropy(
@@ -151,135 +149,3 @@ def _screen(x: Array, labels: Array, classes: int, ignore: int | None) -> Array:
     if ignore is None:
         return nan_unless(valid, x)
     return jnp.where(labels == ignore, 0, nan_unless(valid | (labels == ignore), x))
-
-
-@compiled
-def mse(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """The mean squared error over the last axis, ``mean((prediction - target) ** 2)``.
-
-    The gradient is ``2 * dy * (prediction - target) / n``, and its negative for ``target``. The
-    two shapes must be equal: broadcasting ``[n, 1]`` against ``[n]`` is never what is meant.
-
-    Example:
-        >>> mse(jnp.array([[1.0, 3.0]]), jnp.zeros((1, 2))).tolist()
-        [5.0]
-    """
-    return _mse(*_as_pair("mse", prediction, target))
-
-
-@differentiable
-def _mse(prediction: Array, target: Array) -> Array:
-    error = widen(prediction) - target
-    return (error * error).mean(-1).astype(jnp.result_type(prediction, target))
-
-
-def _mse_fwd(prediction: Array, target: Array) -> tuple[Array, Array]:
-    return _mse(prediction, target), widen(prediction) - target
-
-
-def _mse_bwd(error: Array, dy: Array) -> tuple[Array, Array]:
-    dx = dy[..., None] * (error * (2 / error.shape[-1]))
-    return dx, -dx
-
-
-_mse.defvjp(_mse_fwd, _mse_bwd)
-
-
-@compiled
-def categorical_cross_entropy(
-    prediction: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None
-) -> Array:
-    """The divergence of predicted probabilities from target ones: ``sum(weights * kl(t, p))``.
-
-    Here ``kl(t, p) = t * log(t / max(p, 1e-9))``, and 0 where ``t`` is 0. That is the usual
-    cross-entropy less the target's entropy, which is 0 for one-hot targets. Its slopes are
-    ``-t / max(p, 1e-9)`` in ``p``, below the floor too, and ``1 + log(t / max(p, 1e-9))`` in ``t``,
-    taken as 0 at ``t = 0``. For logits and class numbers, ``cross_entropy`` is more accurate.
-
-    Args:
-        prediction: Probabilities, ``[..., classes]``.
-        target: Probabilities of the same shape.
-        weights: A weight for each class, ``[classes]``.
-
-    Returns:
-        One loss per example, ``[...]``.
-
-    Example:
-        >>> round(float(categorical_cross_entropy(jnp.array([0.5, 0.5]), jnp.array([1.0, 0.0]))), 6)
-        0.693147
-    """
-    op = "categorical_cross_entropy"
-    prediction, target = _as_pair(op, prediction, target)
-    terms = _divergence(widen(prediction), widen(target))
-    if weights is not None:
-        weights = as_floating(op, weights, "weights")
-        check_shape(op, weights, prediction.shape[-1:], "weights")
-        terms *= weights
-    return terms.sum(-1).astype(jnp.result_type(prediction, target))
-
-
-@compiled
-def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """The loss of sigmoid outputs against targets in ``[0, 1]``.
-
-    It is ``mean(kl(t, p) + kl(1 - t, 1 - p))`` over the last axis, with ``kl`` and its gradient as
-    in ``categorical_cross_entropy``. The two shapes must be equal.
-
-    Example:
-        >>> round(float(binary_cross_entropy(jnp.array([0.5]), jnp.array([1.0]))), 6)
-        0.693147
-    """
-    prediction, target = _as_pair("binary_cross_entropy", prediction, target)
-    p, t = widen(prediction), widen(target)
-    terms = _divergence(p, t) + _divergence(1 - p, 1 - t)
-    return terms.mean(-1).astype(jnp.result_type(prediction, target))
-
-
-@compiled
-def signed_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """The loss of tanh outputs against targets in ``[-1, 1]``.
-
-    It is ``mean(kl(1 + t, 1 + p) + kl(1 - t, 1 - p)) / 2`` over the last axis, with ``kl`` and its
-    gradient as in ``categorical_cross_entropy``. The two shapes must be equal.
-
-    Example:
-        >>> round(float(signed_cross_entropy(jnp.array([0.0]), jnp.array([-1.0]))), 6)
-        0.693147
-    """
-    prediction, target = _as_pair("signed_cross_entropy", prediction, target)
-    p, t = widen(prediction), widen(target)
-    terms = (_divergence(1 + p, 1 + t) + _divergence(1 - p, 1 - t)) / 2
-    return terms.mean(-1).astype(jnp.result_type(prediction, target))
-
-
-@differentiable
-def _divergence(p: Array, t: Array) -> Array:
-    return jnp.where(t <= 0, 0, t * _log_ratio(p, t))
-
-
-def _divergence_fwd(p: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _divergence(p, t), (p, t)
-
-
-def _divergence_bwd(residuals: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    p, t = residuals
-    slope_in_p = jnp.where(t < 0, 0, -t / jnp.maximum(p, _PROBABILITY_FLOOR))
-    return dy * slope_in_p, dy * jnp.where(t <= 0, 0, 1 + _log_ratio(p, t))
-
-
-_divergence.defvjp(_divergence_fwd, _divergence_bwd)
-
-
-def _log_ratio(p: Array, t: Array) -> Array:
-    # Replacing the zeros keeps higher derivatives finite where the caller discards the result.
-    return jnp.log(jnp.where(t <= 0, 1, t) / jnp.maximum(p, _PROBABILITY_FLOOR))
-
-
-def _as_pair(op: str, prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
-    prediction, target = as_floating(op, prediction, "prediction"), jnp.asarray(target)
-    if not prediction.ndim or not prediction.shape[-1]:
-        raise ValueError(
-            f"{op}: prediction has shape {prediction.shape}, but needs [..., outputs]."
-        )
-    check_shape(op, target, prediction.shape, "target")
-    return prediction, target.astype(jnp.result_type(prediction, target))

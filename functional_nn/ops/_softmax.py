@@ -37,24 +37,22 @@ def softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) -> A
         [0.5, 0.5, 0.0]
     """
     x = as_floating("softmax", x)
-    axis = normalize_axis("softmax", axis, x.ndim)
-    if mask is not None:
-        x = jnp.where(as_mask("softmax", mask, x.shape), x, -jnp.inf)
-    return _softmax(axis, x)
+    mask = None if mask is None else as_mask("softmax", mask, x.shape)
+    return _softmax(normalize_axis("softmax", axis, x.ndim), x, mask)
 
 
 @partial(differentiable, static=(0,))
-def _softmax(axis: int, x: Array) -> Array:
-    return probabilities(widen(x), axis).astype(x.dtype)
+def _softmax(axis: int, x: Array, mask: Array | None) -> Array:
+    return probabilities(masked_logits(widen(x), mask), axis).astype(x.dtype)
 
 
-def _softmax_fwd(axis: int, x: Array) -> tuple[Array, Array]:
-    y = _softmax(axis, x)
+def _softmax_fwd(axis: int, x: Array, mask: Array | None) -> tuple[Array, Array]:
+    y = _softmax(axis, x, mask)
     return y, y
 
 
-def _softmax_bwd(axis: int, y: Array, dy: Array) -> tuple[Array]:
-    return (logits_cotangent(widen(y), widen(dy), axis),)
+def _softmax_bwd(axis: int, y: Array, dy: Array) -> tuple[Array, None]:
+    return logits_cotangent(widen(y), widen(dy), axis), None
 
 
 _softmax.defvjp(_softmax_fwd, _softmax_bwd)
@@ -80,27 +78,27 @@ def log_softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) 
         [0.0, -inf]
     """
     x = as_floating("log_softmax", x)
-    axis = normalize_axis("log_softmax", axis, x.ndim)
-    if mask is None:
-        return _log_softmax(axis, x)
-    mask = as_mask("log_softmax", mask, x.shape)
-    return jnp.where(mask, _log_softmax(axis, jnp.where(mask, x, -jnp.inf)), -jnp.inf)
+    mask = None if mask is None else as_mask("log_softmax", mask, x.shape)
+    return _log_softmax(normalize_axis("log_softmax", axis, x.ndim), x, mask)
 
 
 @partial(differentiable, static=(0,))
-def _log_softmax(axis: int, x: Array) -> Array:
-    peak, total = peak_and_total(widen(x), axis)
-    return (x - peak - jnp.log(total)).astype(x.dtype)
+def _log_softmax(axis: int, x: Array, mask: Array | None) -> Array:
+    logits = masked_logits(widen(x), mask)
+    peak, total = peak_and_total(logits, axis)
+    return (logits - peak - jnp.log(total)).astype(x.dtype)
 
 
-def _log_softmax_fwd(axis: int, x: Array) -> tuple[Array, Array]:
-    y = _log_softmax(axis, x)
-    return y, y  # exp(y) is the softmax, so x need not be kept.
+def _log_softmax_fwd(axis: int, x: Array, mask: Array | None) -> tuple[Array, tuple]:
+    y = _log_softmax(axis, x, mask)
+    return y, (y, mask)  # exp(y) is the softmax, so x need not be kept.
 
 
-def _log_softmax_bwd(axis: int, y: Array, dy: Array) -> tuple[Array]:
-    dx = dy - jnp.exp(widen(y)) * widen(dy).sum(axis, keepdims=True)
-    return (jnp.where((y == -jnp.inf).all(axis, keepdims=True), 0, dx),)
+def _log_softmax_bwd(axis: int, residuals: tuple, dy: Array) -> tuple[Array, None]:
+    y, mask = residuals
+    dy = widen(dy) if mask is None else jnp.where(mask, widen(dy), 0)
+    dx = dy - jnp.exp(widen(y)) * dy.sum(axis, keepdims=True)
+    return jnp.where((y == -jnp.inf).all(axis, keepdims=True), 0, dx), None
 
 
 _log_softmax.defvjp(_log_softmax_fwd, _log_softmax_bwd)
@@ -116,6 +114,11 @@ def as_mask(op: str, mask: ArrayLike, shape: Shape) -> Array:
         )
     check_broadcasts_to(op, mask, shape, "mask")
     return mask.astype(bool)
+
+
+def masked_logits(x: Array, mask: Array | None) -> Array:
+    """``x`` with ``-inf`` where ``mask`` is false."""
+    return x if mask is None else jnp.where(mask, x, -jnp.inf)
 
 
 def peak_and_total(x: Array, axis: int) -> tuple[Array, Array]:

@@ -1,0 +1,211 @@
+"""Attention: scaled dot-product, additive, and pooling by learnt queries."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from functional_nn.ops._checks import as_floating, check_rank, check_shape
+from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._dropout import DropoutMask, apply_mask, dropout_mask
+from functional_nn.ops._elementwise import FLOATS, promote
+from functional_nn.ops._numerics import widen
+from functional_nn.ops._softmax import as_mask, logits_cotangent, masked_logits, probabilities
+
+
+class _Options(NamedTuple):
+    scale: float
+    causal: bool
+
+
+@partial(compiled, traced=("mask", "dropout_key"))
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+) -> Array:
+    """For each head, ``p @ value``, where ``p = softmax(scale * query @ key.T)``.
+
+    With ``ds`` the softmax's rule applied to ``dy @ value.T``, the gradients are
+    ``scale * ds @ key``, ``scale * ds.T @ query`` and ``p.T @ dy``.
+
+    A query that may see no key gives zeros and no gradient. Such a query, and a key or value that
+    ``mask`` hides from every query, may hold anything, NaN included.
+
+    Args:
+        query: ``[batch, queries, heads, depth]``.
+        key: ``[batch, keys, heads, depth]``.
+        value: ``[batch, keys, heads, value_depth]``.
+        mask: Booleans that broadcast to ``[batch, heads, queries, keys]``, true where a query may
+            see a key. For padded keys, pass ``valid[:, None, None, :]``.
+        causal: Whether query ``i`` sees only keys up to ``i``.
+        scale: By default ``1 / sqrt(depth)``.
+        dropout_rate: The rate at which to drop entries of ``p``.
+        dropout_key: The random key for that.
+
+    Returns:
+        ``[batch, queries, heads, value_depth]``.
+
+    Example:
+        >>> zeros, value = jnp.zeros((1, 2, 1, 1)), jnp.array([1.0, 3.0]).reshape(1, 2, 1, 1)
+        >>> dot_product_attention(zeros, zeros, value, causal=True).ravel().tolist()
+        [1.0, 2.0]
+    """
+    op = "dot_product_attention"
+    query, key, value = promote(op, (query, key, value), FLOATS)
+    for name, operand in (("query", query), ("key", key), ("value", value)):
+        check_rank(op, operand, 4, name, "[batch, time, heads, depth]")
+    (batch, queries, heads, depth), keys = query.shape, key.shape[1]
+    check_shape(op, key, (batch, keys, heads, depth), "key")
+    check_shape(op, value, (batch, keys, heads, value.shape[-1]), "value")
+    if mask is not None:
+        mask = as_mask(op, mask, (batch, heads, queries, keys))
+        mask = jnp.expand_dims(mask, range(4 - mask.ndim))
+    drop = dropout_mask(op, dropout_key, dropout_rate) if dropout_rate else None  # type: ignore[arg-type]
+    scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
+    return _attention(_Options(scale, causal), query, key, value, mask, drop)
+
+
+@partial(differentiable, static=(0,))
+def _attention(
+    options: _Options,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    drop: DropoutMask | None,
+) -> Array:
+    *_, v, weights = _weights(options, query, key, value, mask)
+    weights = weights if drop is None else apply_mask(weights, drop)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v).astype(value.dtype)
+
+
+def _attention_fwd(options: _Options, *operands: Array) -> tuple[Array, tuple]:
+    return _attention(options, *operands), operands
+
+
+def _attention_bwd(options: _Options, operands: tuple, dy: Array) -> tuple:
+    *arrays, drop = operands
+    q, k, v, weights = _weights(options, *arrays)
+    dy = widen(dy)
+    kept, dweights = weights, jnp.einsum("bqhd,bkhd->bhqk", dy, v)
+    if drop is not None:
+        kept, dweights = apply_mask(weights, drop), apply_mask(dweights, drop)
+    dscores = options.scale * logits_cotangent(weights, dweights, -1)
+    return (
+        jnp.einsum("bhqk,bkhd->bqhd", dscores, k),
+        jnp.einsum("bhqk,bqhd->bkhd", dscores, q),
+        jnp.einsum("bhqk,bqhd->bkhd", kept, dy),
+        None,
+        None,
+    )
+
+
+_attention.defvjp(_attention_fwd, _attention_bwd)
+
+
+def _weights(
+    options: _Options, query: Array, key: Array, value: Array, mask: Array | None
+) -> tuple[Array, Array, Array, Array]:
+    """The three operands with their unused rows cleared, and the attention weights."""
+    q, k, v = widen(query), widen(key), widen(value)
+    if mask is not None:
+        # A weight of 0 would not hide a NaN from the matrix products.
+        sees, seen = (mask.any(axis).swapaxes(1, 2)[..., None] for axis in (3, 2))
+        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
+    scores = masked_logits(options.scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
+    if options.causal:
+        scores = masked_logits(scores, jnp.tri(*scores.shape[2:], dtype=bool))
+    return q, k, v, probabilities(scores, -1)
+
+
+@partial(compiled, traced=("mask",))
+def attn_pool(words: ArrayLike, queries: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+    """Average the words once per query, with weights ``softmax(query . word / sqrt(depth))``.
+
+    This is ``dot_product_attention``, and its gradient, with the words as both keys and values.
+    A row with no words gives zeros and no gradient.
+
+    Args:
+        words: ``[batch, words, depth]``.
+        queries: ``[heads, depth]``.
+        mask: ``[batch, words]``, true for the words to use. By default, those not all zero.
+
+    Returns:
+        ``[batch, heads, depth]``.
+
+    Example:
+        >>> attn_pool(jnp.array([[[1.0], [3.0], [0.0]]]), jnp.zeros((1, 1))).tolist()
+        [[[2.0]]]
+    """
+    words, queries = promote("attn_pool", (words, queries), FLOATS)
+    check_rank("attn_pool", words, 3, "words", "[batch, words, depth]")
+    check_rank("attn_pool", queries, 2, "queries", "[heads, depth]")
+    check_shape("attn_pool", queries, (len(queries), words.shape[-1]), "queries")
+    mask = (words != 0).any(-1) if mask is None else as_mask("attn_pool", mask, words.shape[:2])
+    mask = jnp.broadcast_to(mask, words.shape[:2])[:, None, None]
+    queries = jnp.broadcast_to(queries, (words.shape[0], *queries.shape))[:, :, None]
+    return dot_product_attention(queries, words[:, :, None], words[:, :, None], mask=mask)[:, :, 0]
+
+
+@compiled
+def additive_attention(context: ArrayLike, state: ArrayLike, weights: ArrayLike) -> Array:
+    """Bahdanau's scores, before any softmax: ``sum(weights * t)``, ``t = tanh(context + state)``.
+
+    ``dweights`` sums ``dy * t``. ``dy * weights * (1 - t**2)`` is summed over beams for
+    ``dcontext``, and over time for ``dstate``.
+
+    Args:
+        context: The projected source, ``[batch, time, depth]``, which all beams share.
+        state: The projected decoder state, ``[batch, depth]`` or ``[batch, beams, depth]``.
+        weights: ``[depth]``.
+
+    Returns:
+        ``[batch, time]`` or ``[batch, beams, time]``.
+
+    Example:
+        >>> additive_attention(jnp.ones((2, 7, 4)), jnp.ones((2, 5, 4)), jnp.ones(4)).shape
+        (2, 5, 7)
+    """
+    op = "additive_attention"
+    context, state, weights = promote(op, (context, state, as_floating(op, weights)), FLOATS)
+    check_rank(op, context, 3, "context", "[batch, time, depth]")
+    batch, _, depth = context.shape
+    check_shape(op, state, (batch, *state.shape[1:-1][:1], depth), "state")
+    check_shape(op, weights, (depth,), "weights")
+    if state.ndim == 2:
+        return _additive_attention(context, state[:, None], weights)[:, 0]
+    return _additive_attention(context, state, weights)
+
+
+@differentiable
+def _additive_attention(context: Array, state: Array, weights: Array) -> Array:
+    return (_match(context, state) * weights).sum(-1).astype(context.dtype)
+
+
+def _additive_attention_fwd(*operands: Array) -> tuple[Array, tuple]:
+    # Computing the tanh again spares a decoder from keeping it for every step.
+    return _additive_attention(*operands), operands
+
+
+def _additive_attention_bwd(operands: tuple, dy: Array) -> tuple[Array, Array, Array]:
+    context, state, weights = operands
+    match, dy = _match(context, state), widen(dy)[..., None]
+    dsum = dy * weights * (1 - match * match)
+    return dsum.sum(1), dsum.sum(2), (dy * match).sum((0, 1, 2))
+
+
+_additive_attention.defvjp(_additive_attention_fwd, _additive_attention_bwd)
+
+
+def _match(context: Array, state: Array) -> Array:
+    return jnp.tanh(widen(context)[:, None] + state[:, :, None])

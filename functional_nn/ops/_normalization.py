@@ -1,0 +1,143 @@
+"""Normalisation over the last axis."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from functional_nn.ops._checks import as_floating, check_broadcasts_to
+from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._numerics import sum_to_shape, widen
+
+
+@compiled
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalise the last axis: ``scale * z + bias``, where ``z = (x - mean) / sqrt(var + eps)``.
+
+    The variance divides by the axis's size, and stays accurate when the mean is far from 0. With
+    ``u = dy * scale``, ``dx = (u - mean(u) - z * mean(u * z)) / sqrt(var + eps)``,
+    ``dscale = sum(dy * z)`` and ``dbias = sum(dy)``.
+
+    Args:
+        x: ``[..., features]``.
+        scale: A scalar, ``[features]``, or anything else that broadcasts to ``x``.
+        bias: Likewise.
+        eps: Added to the variance.
+
+    Returns:
+        An array with the shape and dtype of ``x``.
+
+    Example:
+        >>> layer_norm(jnp.array([10000.0, 10002.0]), eps=0.0).tolist()
+        [-1.0, 1.0]
+    """
+    x = as_features("layer_norm", x)
+    check_eps("layer_norm", eps)
+    if scale is not None:
+        scale = as_floating("layer_norm", scale, "scale")
+        check_broadcasts_to("layer_norm", scale, x.shape, "scale")
+    if bias is not None:
+        bias = as_floating("layer_norm", bias, "bias")
+        check_broadcasts_to("layer_norm", bias, x.shape, "bias")
+    return _layer_norm(eps, x, scale, bias)
+
+
+@partial(differentiable, static=(0,))
+def _layer_norm(eps: float, x: Array, scale: Array | None, bias: Array | None) -> Array:
+    y, _ = _standardize(eps, x)
+    y = y if scale is None else y * scale
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+def _layer_norm_fwd(eps: float, *operands: Array | None) -> tuple[Array, tuple]:
+    return _layer_norm(eps, *operands), operands
+
+
+def _layer_norm_bwd(eps: float, operands: tuple, dy: Array) -> tuple[Array | None, ...]:
+    x, scale, bias = operands
+    z, inverse_deviation = _standardize(eps, x)
+    dy = widen(dy)
+    return (
+        _standardize_bwd(z, dy if scale is None else dy * scale) * inverse_deviation,
+        None if scale is None else sum_to_shape(dy * z, scale.shape),
+        None if bias is None else sum_to_shape(dy, bias.shape),
+    )
+
+
+_layer_norm.defvjp(_layer_norm_fwd, _layer_norm_bwd)
+
+
+@compiled
+def stdnorm(x: ArrayLike) -> Array:
+    """Standardise the last axis with no epsilon: ``z = (x - mean) / deviation``.
+
+    The gradient is ``(dy - mean(dy) - z * mean(dy * z)) / deviation``. A constant row's deviation
+    is taken as 1, so it gives zeros. Rows of any magnitude are safe: nothing large or small is
+    squared.
+
+    Example:
+        >>> stdnorm(jnp.array([[0.0, 2.0**-100], [5.0, 5.0]])).tolist()
+        [[-1.0, 1.0], [0.0, 0.0]]
+    """
+    return _stdnorm(as_features("stdnorm", x))
+
+
+@differentiable
+def _stdnorm(x: Array) -> Array:
+    return _stdnorm_fwd(x)[0]
+
+
+def _stdnorm_fwd(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    centred = _centre(x)
+    extent = lax.stop_gradient(jnp.abs(centred).max(-1, keepdims=True))
+    constant = extent == 0
+    extent = jnp.where(constant, 1, extent)
+    variance = jnp.square(centred / extent).mean(-1, keepdims=True)
+    deviation = extent * jnp.sqrt(jnp.where(constant, 1, variance))
+    z = centred / deviation
+    return z.astype(x.dtype), (z, deviation)
+
+
+def _stdnorm_bwd(residuals: tuple[Array, Array], dy: Array) -> tuple[Array]:
+    z, deviation = residuals
+    return (_standardize_bwd(z, widen(dy)) / deviation,)
+
+
+_stdnorm.defvjp(_stdnorm_fwd, _stdnorm_bwd)
+
+
+def as_features(op: str, x: ArrayLike) -> Array:
+    """``x`` as a floating-point array with at least one feature on its last axis."""
+    x = as_floating(op, x)
+    if not x.ndim or not x.shape[-1]:
+        raise ValueError(f"{op}: x has shape {x.shape}, but needs [..., features].")
+    return x
+
+
+def check_eps(op: str, eps: float) -> None:
+    """What is added to a variance may not be negative."""
+    if not eps >= 0:
+        raise ValueError(f"{op}: eps={eps} must be at least 0.")
+
+
+def _centre(x: Array) -> Array:
+    # Differences between nearby values are exact, whereas their mean would be rounded.
+    offsets = widen(x) - lax.stop_gradient(x[..., :1])
+    return offsets - offsets.mean(-1, keepdims=True)
+
+
+def _standardize(eps: float, x: Array) -> tuple[Array, Array]:
+    centred = _centre(x)
+    inverse_deviation = lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    return centred * inverse_deviation, inverse_deviation
+
+
+def _standardize_bwd(z: Array, dz: Array) -> Array:
+    return dz - dz.mean(-1, keepdims=True) - z * (dz * z).mean(-1, keepdims=True)
