@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from functional_nn import kann, layers, models, ops
+    from functional_nn._accelerate import accelerate
 
-__all__ = ["kann", "layers", "models", "ops"]
+__all__ = ["accelerate", "kann", "layers", "models", "ops"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `fnn --help` does not wait for JAX.
+    if name == "accelerate":
+        return import_module(f"{__name__}._accelerate").accelerate
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
