@@ -42,6 +42,15 @@ def _check_integer(op: str, dtype: np.dtype, name: str) -> None:
         raise TypeError(f"{op}: {name} has dtype {dtype}, but needs an integer one.")
 
 
+def as_static_integers(op: str, value: Any, name: str) -> Shape:
+    """One Python integer or a sequence of them, as a tuple. Symbolic sizes count as integers."""
+    listed = value if isinstance(value, Sequence) else (value,)
+    try:
+        return tuple(n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in listed)
+    except TypeError:
+        raise TypeError(f"{op}: {name}={value!r} must hold integers.") from None
+
+
 def normalize_axis(op: str, axis: int, ndim: int) -> int:
     """``axis`` counted from the front."""
     try:

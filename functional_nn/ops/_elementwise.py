@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,6 +42,21 @@ def promote(op: str, operands: Any, dtypes: Dtypes) -> list[Array]:
         received = " and ".join(str(array.dtype) for array in arrays)
         raise TypeError(f"{op}: received dtype {received}, but needs {dtypes.description} dtype.")
     return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
+
+
+def promote_list(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
+    """A list of at least one array, promoted to one dtype."""
+    if not isinstance(arrays, Sequence) or not arrays:
+        raise ValueError(f"{op}: received {arrays}, but needs a list of at least one array.")
+    return promote(op, arrays, REALS)
+
+
+def promote_alike(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
+    """A list of at least one array, all of one shape, promoted to one dtype."""
+    parts = promote_list(op, arrays)
+    if len({x.shape for x in parts}) > 1:
+        raise ValueError(f"{op}: shapes {[x.shape for x in parts]} must be equal.")
+    return parts
 
 
 def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula], Formula]:

@@ -1,0 +1,298 @@
+"""Reductions over axes, down to a shape, or over a whole array."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from functional_nn.ops._checks import (
+    Axes,
+    Shape,
+    as_array,
+    as_floating,
+    normalize_axes,
+    normalize_axis,
+)
+from functional_nn.ops._differentiable import Static, compiled, differentiable, has_tangent
+from functional_nn.ops._elementwise import NUMBERS, REALS, promote
+from functional_nn.ops._numerics import widen
+
+
+@compiled
+def reduce_sum(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The sum over ``axis``, by default over everything; 0 if that is empty. Gradient: 1.
+
+    Args:
+        x: Floating-point or integer values.
+        axis: One axis or a tuple of them.
+        keepdims: Whether the reduced axes stay, with size 1.
+        dtype: The result's dtype, by default that of ``x``, in which integers wrap. The arithmetic
+            is in the wider of the two, and floating-point arithmetic in at least float32.
+    """
+    return _reduce("reduce_sum", _sum, x, axis, keepdims, dtype)
+
+
+@compiled
+def reduce_sum_squares(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The sum of ``x**2``, with ``reduce_sum``'s options; 0 if empty. Gradient: ``2 * x``."""
+    return _reduce("reduce_sum_squares", _sum_squares, x, axis, keepdims, dtype)
+
+
+@compiled
+def reduce_prod(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The product, with ``reduce_sum``'s options; 1 if empty.
+
+    Gradient: the product of the other elements, formed without dividing, so right at zeros.
+    """
+    return _reduce("reduce_prod", _prod, x, axis, keepdims, dtype)
+
+
+@compiled
+def reduce_mean(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The mean, with ``reduce_sum``'s options; an error if empty. Gradient: ``1 / count``.
+
+    The mean of integers is truncated towards zero, unless ``dtype`` is floating-point.
+    """
+    return _reduce("reduce_mean", _mean, x, axis, keepdims, dtype, needs_elements=True)
+
+
+@compiled
+def reduce_max(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The maximum, with ``reduce_sum``'s options; an error if empty. NaN wins.
+
+    Gradient: 1, shared equally among the winners.
+    """
+    core = partial(_extreme, jnp.max)
+    return _reduce("reduce_max", core, x, axis, keepdims, dtype, needs_elements=True)
+
+
+@compiled
+def reduce_min(
+    x: ArrayLike, *, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """The minimum, with ``reduce_sum``'s options; an error if empty. NaN wins.
+
+    Gradient: 1, shared equally among the winners.
+    """
+    core = partial(_extreme, jnp.min)
+    return _reduce("reduce_min", core, x, axis, keepdims, dtype, needs_elements=True)
+
+
+def _reduce(
+    op: str,
+    core: Callable[[Shape, Array], Array],
+    x: ArrayLike,
+    axis: Axes,
+    keepdims: bool,
+    dtype: DTypeLike | None,
+    needs_elements: bool = False,
+) -> Array:
+    (x,) = promote(op, [x], NUMBERS if dtype is None else REALS)
+    axes = normalize_axes(op, axis, x.ndim)
+    if needs_elements:
+        _check_not_empty(op, x, axes)
+    dtype = x.dtype if dtype is None else dtype
+    y = core(axes, widen(x.astype(jnp.result_type(x.dtype, dtype)))).astype(dtype)
+    return y if keepdims else y.squeeze(axes)
+
+
+def _check_not_empty(op: str, x: Array, axes: Shape) -> None:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{op}: x has shape {x.shape}, which is empty along the axes {axes}.")
+
+
+def _count(axes: Shape, shape: Shape) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+@partial(differentiable, static=(0,))
+def _sum(axes: Shape, x: Array) -> Array:
+    return x.sum(axes, x.dtype, keepdims=True)
+
+
+def _sum_fwd(axes: Shape, x: Array) -> tuple[Array, Static[Shape]]:
+    return _sum(axes, x), Static(x.shape)
+
+
+def _sum_bwd(axes: Shape, shape: Static[Shape], dy: Array) -> tuple[Array]:
+    return (jnp.broadcast_to(dy, shape.value),)
+
+
+_sum.defvjp(_sum_fwd, _sum_bwd)
+
+
+@partial(differentiable, static=(0,))
+def _sum_squares(axes: Shape, x: Array) -> Array:
+    return (x * x).sum(axes, x.dtype, keepdims=True)
+
+
+def _sum_squares_fwd(axes: Shape, x: Array) -> tuple[Array, Array]:
+    return _sum_squares(axes, x), x
+
+
+def _sum_squares_bwd(axes: Shape, x: Array, dy: Array) -> tuple[Array]:
+    return (2 * dy * x,)
+
+
+_sum_squares.defvjp(_sum_squares_fwd, _sum_squares_bwd)
+
+
+@partial(differentiable, static=(0,))
+def _mean(axes: Shape, x: Array) -> Array:
+    if has_tangent(x):
+        return x.mean(axes, keepdims=True)
+    # The mean of integers always fits their dtype, though their sum may not.
+    wide = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+    count = jnp.asarray(_count(axes, x.shape), wide.dtype)
+
+    def add(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        carry = one[1] >= count - other[1]
+        return one[0] + other[0] + carry, one[1] + other[1] - carry * count
+
+    zero = jnp.zeros((), wide.dtype)
+    quotient, remainder = lax.reduce(jnp.divmod(wide, count), (zero, zero), add, axes)
+    truncated = quotient + ((quotient < 0) & (remainder > 0))
+    return jnp.expand_dims(truncated, axes).astype(x.dtype)
+
+
+def _mean_fwd(axes: Shape, x: Array) -> tuple[Array, Static[Shape]]:
+    return _mean(axes, x), Static(x.shape)
+
+
+def _mean_bwd(axes: Shape, shape: Static[Shape], dy: Array) -> tuple[Array]:
+    return (jnp.broadcast_to(dy / _count(axes, shape.value), shape.value),)
+
+
+_mean.defvjp(_mean_fwd, _mean_bwd)
+
+
+@partial(differentiable, static=(0,))
+def _prod(axes: Shape, x: Array) -> Array:
+    return x.prod(axes, x.dtype, keepdims=True)
+
+
+def _prod_fwd(axes: Shape, x: Array) -> tuple[Array, Array]:
+    return _prod(axes, x), x
+
+
+def _prod_bwd(axes: Shape, x: Array, dy: Array) -> tuple[Array]:
+    factors = []
+    for axis in axes:
+        factors.append(_product_of_others(x, axis))
+        x = x.prod(axis, keepdims=True)
+    return (dy * math.prod(factors, start=1),)
+
+
+def _product_of_others(x: Array, axis: int) -> Array:
+    """Multiplies the two halves together, and recurs: linear work, in whole vectors."""
+    size = x.shape[axis]
+    if size < 2:
+        return jnp.ones_like(x)
+    even = jnp.pad(x, [(0, size % 2 * (each == axis)) for each in range(x.ndim)], constant_values=1)
+    first, second = jnp.split(even, 2, axis)
+    outside_pair = _product_of_others(first * second, axis)
+    others = jnp.concatenate([outside_pair * second, outside_pair * first], axis)
+    return lax.slice_in_dim(others, 0, size, axis=axis)
+
+
+_prod.defvjp(_prod_fwd, _prod_bwd)
+
+
+@partial(differentiable, static=(0, 1))
+def _extreme(pick: Callable[..., Array], axes: Shape, x: Array) -> Array:
+    return pick(x, axes, keepdims=True)
+
+
+def _extreme_fwd(pick: Callable[..., Array], axes: Shape, x: Array) -> tuple[Array, Any]:
+    y = _extreme(pick, axes, x)
+    return y, (x, y)
+
+
+def _extreme_bwd(pick: Any, axes: Shape, residuals: Any, dy: Array) -> tuple[Array]:
+    x, y = residuals
+    winners = (x == y) | jnp.isnan(x)
+    return (jnp.where(winners, dy / winners.sum(axes, dy.dtype, keepdims=True), 0),)
+
+
+_extreme.defvjp(_extreme_fwd, _extreme_bwd)
+
+
+@compiled
+def argmax(x: ArrayLike, *, axis: int = -1, keepdims: bool = False) -> Array:
+    """The index of the first maximum along ``axis``, or of the first NaN; an error if empty."""
+    x = as_array(x)
+    axis = normalize_axis("argmax", axis, x.ndim)
+    _check_not_empty("argmax", x, (axis,))
+    return jnp.argmax(x, axis, keepdims=keepdims)
+
+
+@compiled
+def l2_norm(x: ArrayLike) -> Array:
+    """``sqrt(sum(x**2))`` over the whole array, even where the squares overflow or underflow.
+
+    Gradient: ``x / out``, or 0 if ``x`` is all zeros.
+
+    Example:
+        >>> f"{l2_norm(jnp.array([3e20, 4e20])):.0e}"
+        '5e+20'
+    """
+    x = as_floating("l2_norm", x)
+    return _l2_norm(widen(x)).astype(x.dtype)
+
+
+@differentiable
+def _l2_norm(x: Array) -> Array:
+    limits = jnp.finfo(x.dtype)
+
+    def rescaled() -> Array:
+        # Clipped so that the reciprocal, which XLA multiplies by, is a normal number too.
+        scale = jnp.clip(abs(x).max(initial=0), limits.tiny, 1 / limits.tiny)
+        return scale * jnp.sqrt(jnp.square(x / scale).sum())
+
+    total = jnp.square(x).sum()
+    # Each square that underflows loses at most `tiny`.
+    safe = (total > jnp.asarray(x.size, x.dtype) * (limits.tiny / limits.eps)) & (total < jnp.inf)
+    return lax.cond(safe, lambda: jnp.sqrt(total), rescaled)
+
+
+def _l2_norm_fwd(x: Array) -> tuple[Array, Any]:
+    y = _l2_norm(x)
+    return y, (x, y)
+
+
+def _l2_norm_bwd(residuals: Any, dy: Array) -> tuple[Array]:
+    x, y = residuals
+    half_way = lax.rsqrt(jnp.where(y == 0, 1, y))  # 1 / y itself underflows for the largest y.
+    return (jnp.where(y == 0, 0, dy) * (x * half_way * half_way),)
+
+
+_l2_norm.defvjp(_l2_norm_fwd, _l2_norm_bwd)
+
+
+@compiled
+def has_nan_or_inf(x: Any) -> tuple[Array, Array]:
+    """Whether an array, or any array in a pytree, holds a NaN, and whether one holds an infinity."""
+    leaves = jax.tree.leaves(x)
+    if any(not REALS.admit(leaf.dtype) for leaf in map(as_array, leaves)):
+        dtypes = ", ".join(str(as_array(leaf).dtype) for leaf in leaves)
+        raise TypeError(f"has_nan_or_inf: received dtype {dtypes}, but needs real numbers.")
+    nan, inf = (
+        jnp.array([test(leaf).any() for leaf in leaves], bool).any()
+        for test in (jnp.isnan, jnp.isinf)
+    )
+    return nan, inf

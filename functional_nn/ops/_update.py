@@ -1,0 +1,64 @@
+"""MegEngine's in-place update, as a pure function."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from functional_nn.ops._checks import as_array, check_broadcasts_to, check_shape
+from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._elementwise import NUMBERS, promote
+from functional_nn.ops._numerics import sum_to_shape, widen
+
+
+@partial(compiled, traced=("alpha", "beta", "bias", "disable"))
+def add_update(
+    dest: ArrayLike,
+    delta: ArrayLike,
+    *,
+    alpha: ArrayLike = 1,
+    beta: ArrayLike = 1,
+    bias: ArrayLike = 0,
+    disable: ArrayLike = False,
+) -> Array:
+    """``alpha * dest + beta * delta + bias``, or ``dest`` unchanged if ``disable``.
+
+    ``delta`` is cast and broadcast to ``dest``. The options are scalars, and may be traced.
+    ``alpha=0, beta=1, bias=0`` copies ``delta`` exactly, whatever ``dest`` holds.
+
+    Gradient: ``alpha``, ``beta``, and for the coefficients ``dest``, ``delta`` and 1.
+    If disabled, 1 for ``dest`` and 0 for the rest.
+    """
+    (dest,) = promote("add_update", [dest], NUMBERS)
+    delta = as_array(delta).astype(dest.dtype)
+    check_broadcasts_to("add_update", delta, dest.shape, "delta")
+    options = {"alpha": alpha, "beta": beta, "bias": bias, "disable": disable}
+    for name, option in options.items():
+        check_shape("add_update", as_array(option), (), name)
+    coefficients = as_array(alpha), as_array(beta), as_array(bias)
+    return _add_update(dest, delta, *coefficients, as_array(disable).astype(bool))
+
+
+@differentiable
+def _add_update(
+    dest: Array, delta: Array, alpha: Array, beta: Array, bias: Array, disable: Array
+) -> Array:
+    mixed = (alpha * widen(dest) + beta * widen(delta) + bias).astype(dest.dtype)
+    copy = (alpha == 0) & (beta == 1) & (bias == 0)
+    return jnp.where(disable, dest, jnp.where(copy, delta, mixed))
+
+
+def _add_update_fwd(*operands: Array) -> tuple[Array, Any]:
+    return _add_update(*operands), operands
+
+
+def _add_update_bwd(operands: Any, dy: Array) -> tuple[Array | None, ...]:
+    dest, delta, alpha, beta, _, disable = operands
+    dy = widen(dy)
+    others = sum_to_shape(beta * dy, delta.shape), (dy * dest).sum(), (dy * delta).sum(), dy.sum()
+    return jnp.where(disable, dy, alpha * dy), *(jnp.where(disable, 0, d) for d in others), None
+
+
+_add_update.defvjp(_add_update_fwd, _add_update_bwd)
