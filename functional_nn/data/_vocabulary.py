@@ -1,0 +1,98 @@
+"""Numbers for characters, words and pieces of words."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from itertools import repeat
+from types import ModuleType
+from typing import Self
+
+import numpy as np
+
+# The target at a position that has none, such as padding.
+NO_LABEL = -1
+
+
+class Vocabulary:
+    """A list of symbols, numbered from 1. Any other symbol is ``UNKNOWN``."""
+
+    UNKNOWN = 0
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self.symbols = list(symbols)
+        self._numbers = {symbol: number for number, symbol in enumerate(self.symbols, 1)}
+
+    @classmethod
+    def learn(cls, symbols: Iterable[str], *, min_count: int = 1) -> Self:
+        """The symbols that occur at least ``min_count`` times, in sorted order."""
+        return cls(sorted(s for s, count in Counter(symbols).items() if count >= min_count))
+
+    def __len__(self) -> int:
+        return len(self.symbols) + 1
+
+    def encode(self, symbols: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self._numbers.get, symbols, repeat(self.UNKNOWN)), np.int32)
+
+    def decode(self, numbers: Iterable[int]) -> list[str]:
+        return ["\ufffd" if n == self.UNKNOWN else self.symbols[n - 1] for n in numbers]
+
+
+class Subwords:
+    """Byte-pair pieces, by SentencePiece. ``model`` is the content of its model file."""
+
+    PAD, UNKNOWN, START, END = range(4)
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._processor = import_extra("sentencepiece").SentencePieceProcessor(model_proto=model)
+
+    @classmethod
+    def learn(cls, sentences: Sequence[str], size: int) -> Self:
+        """Learn ``size`` pieces, or fewer if the text has no more."""
+        model = io.BytesIO()
+        try:
+            import_extra("sentencepiece").SentencePieceTrainer.train(
+                sentence_iterator=iter(sentences),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                # Its default rewrites characters, so translations would not match references.
+                normalization_rule_name="identity",
+                pad_id=cls.PAD,
+                unk_id=cls.UNKNOWN,
+                bos_id=cls.START,
+                eos_id=cls.END,
+                num_threads=1,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise ValueError(
+                f"Cannot learn {size} subwords from text of {len(set(''.join(sentences)))} "
+                f"distinct characters: {error}"
+            ) from None
+        return cls(model.getvalue())
+
+    def __len__(self) -> int:
+        return len(self._processor)
+
+    def encode(self, sentences: Sequence[str]) -> list[np.ndarray]:
+        """Each sentence's pieces, followed by ``END``."""
+        encoded = self._processor.encode(list(sentences), add_eos=True, num_threads=1)
+        return [np.array(pieces, np.int32) for pieces in encoded]
+
+    def decode(self, pieces: np.ndarray) -> str:
+        """The sentence that ``pieces`` spell. ``PAD``, ``START`` and ``END`` spell nothing."""
+        return self._processor.decode(pieces.tolist())
+
+
+def import_extra(name: str) -> ModuleType:
+    """A package that only translation needs."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            f"Translation needs {name}: pip install 'functional-nn[translate]'"
+        ) from None
