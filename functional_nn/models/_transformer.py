@@ -1,0 +1,133 @@
+"""An encoder-decoder Transformer, normalised before each block, with one tied embedding."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from functional_nn import layers
+from functional_nn.models._beam_search import DecoderStep
+
+
+class Transformer(nnx.Module):
+    """Translates between sequences over one vocabulary, in which 0 is padding.
+
+    The source, the target and the output layer share one embedding. Positions are sinusoids.
+
+    Args:
+        vocabulary: The number of tokens.
+        features: The width of the model, a multiple of ``heads``.
+        heads: The number of attention heads.
+        inner: The width of the feed-forward blocks.
+        encoder_depth: The number of encoder layers.
+        decoder_depth: The number of decoder layers.
+        dropout: The rate of dropout on the embeddings and on each block's output.
+        rngs: The source of the initial weights and of dropout.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        *,
+        features: int = 128,
+        heads: int = 4,
+        inner: int = 512,
+        encoder_depth: int = 3,
+        decoder_depth: int = 3,
+        dropout: float = 0.1,
+        rngs: nnx.Rngs,
+    ) -> None:
+        def stack(depth: int, reads_source: bool) -> nnx.List:
+            return nnx.List(
+                _Layer(features, heads, inner, dropout, reads_source, rngs) for _ in range(depth)
+            )
+
+        self.features = features
+        self.embed = layers.Embedding(
+            vocabulary, features, embedding_init=nnx.initializers.normal(features**-0.5), rngs=rngs
+        )
+        self.dropout = layers.Dropout(dropout, rngs=rngs)
+        self.encoder, self.decoder = stack(encoder_depth, False), stack(decoder_depth, True)
+        self.encoder_norm = layers.LayerNorm(features, rngs=rngs)
+        self.decoder_norm = layers.LayerNorm(features, rngs=rngs)
+
+    def __call__(self, source: Array, previous: Array) -> Array:
+        """Logits ``[batch, time, vocabulary]`` for the token after each of ``previous``."""
+        memory, mask = self._encode(source)
+        x = self._embed(previous, jnp.arange(previous.shape[1]))
+        for layer in self.decoder:
+            x += layer.dropout(layer.attention(layer.attention_norm(x), causal=True))
+            x = layer.feed_forward(layer.read(x, layer.source_attention.project(memory), mask))
+        return self.embed.attend(self.decoder_norm(x))
+
+    def start_decoding(self, source: Array, max_length: int) -> tuple[DecoderStep, Any]:
+        """The ``step`` and ``cache`` of :func:`beam_search`, for a model in evaluation mode."""
+        memory, mask = self._encode(source)
+        sources = [layer.source_attention.project(memory) for layer in self.decoder]
+
+        def step(tokens: Array, position: Array, caches: Any) -> tuple[Array, Any]:
+            # The beam stands where time does in training, so the source is not copied for it.
+            x, new_caches = self._embed(tokens, position), []
+            for layer, keys_and_values, cache in zip(self.decoder, sources, caches, strict=True):
+                x, cache = layer.extend(x, cache, position)
+                x = layer.feed_forward(layer.read(x, keys_and_values, mask))
+                new_caches.append(cache)
+            return self.embed.attend(self.decoder_norm(x)), new_caches
+
+        return step, [each.attention.empty_cache(len(source), max_length) for each in self.decoder]
+
+    def _embed(self, tokens: Array, positions: Array) -> Array:
+        x = self.embed(tokens) * self.features**0.5
+        index = jnp.arange(self.features)
+        angles = positions[..., None] * 1e-4 ** (index // 2 * 2 / self.features)
+        waves = jnp.where(index % 2, jnp.cos(angles), jnp.sin(angles))
+        # Kept apart, or XLA fuses the sines into the sum and computes them for every example.
+        return self.dropout(x + jax.lax.optimization_barrier(waves.astype(x.dtype)))
+
+    def _encode(self, source: Array) -> tuple[Array, Array]:
+        mask = (source != 0)[:, None, None, :]
+        x = self._embed(source, jnp.arange(source.shape[1]))
+        for layer in self.encoder:
+            x += layer.dropout(layer.attention(layer.attention_norm(x), mask=mask))
+            x = layer.feed_forward(x)
+        return self.encoder_norm(x), mask
+
+
+class _Layer(nnx.Module):
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        inner: int,
+        dropout: float,
+        reads_source: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attention_norm = layers.LayerNorm(features, rngs=rngs)
+        self.attention = layers.MultiHeadAttention(features, heads, rngs=rngs)
+        if reads_source:
+            self.source_norm = layers.LayerNorm(features, rngs=rngs)
+            self.source_attention = layers.MultiHeadAttention(features, heads, rngs=rngs)
+        self.feed_forward_norm = layers.LayerNorm(features, rngs=rngs)
+        self.widen = layers.Dense(features, inner, activation="relu", rngs=rngs)
+        self.narrow = layers.Dense(inner, features, rngs=rngs)
+        self.dropout = layers.Dropout(dropout, rngs=rngs)
+
+    def extend(self, x: Array, cache: Any, position: Array) -> tuple[Array, Any]:
+        """Self-attention for the newest token of each hypothesis, ``[batch, beam, features]``."""
+        y, cache = self.attention.step(
+            self.attention_norm(x).reshape(-1, 1, x.shape[-1]),
+            jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), cache),
+            position,
+        )
+        cache = jax.tree.map(lambda leaf: leaf.reshape(x.shape[:2] + leaf.shape[1:]), cache)
+        return x + y.reshape(x.shape), cache
+
+    def read(self, x: Array, keys_and_values: Any, mask: Array) -> Array:
+        attended = self.source_attention.attend(self.source_norm(x), keys_and_values, mask=mask)
+        return x + self.dropout(attended)
+
+    def feed_forward(self, x: Array) -> Array:
+        return x + self.dropout(self.narrow(self.widen(self.feed_forward_norm(x))))
