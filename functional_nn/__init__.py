@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from functional_nn import kann, layers, models, ops
+    from functional_nn import debug, kann, layers, models, ops
     from functional_nn._accelerate import accelerate
 
-__all__ = ["accelerate", "kann", "layers", "models", "ops"]
+__all__ = ["accelerate", "debug", "kann", "layers", "models", "ops"]
 
 
 def __getattr__(name: str) -> Any:

@@ -58,6 +58,7 @@ from functional_nn.ops._control_flow import cond, fold_right, fori_loop, while_l
 from functional_nn.ops._conversion import Quantized, cast, dequantize, quantize
 from functional_nn.ops._convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from functional_nn.ops._dropout import dropout
+from functional_nn.ops._eigen import PrincipalComponents, eigh, pca
 from functional_nn.ops._embedding import embedding
 from functional_nn.ops._highway import highway
 from functional_nn.ops._indexing import (
@@ -136,6 +137,7 @@ from functional_nn.ops._trees import fold_tree
 from functional_nn.ops._update import add_update
 
 __all__ = [
+    "PrincipalComponents",
     "Quantized",
     "abs_grad",
     "absolute",
@@ -177,6 +179,7 @@ __all__ = [
     "dot",
     "dot_product_attention",
     "dropout",
+    "eigh",
     "elemwise",
     "embedding",
     "equal",
@@ -234,6 +237,7 @@ __all__ = [
     "normalize",
     "one_minus",
     "outer",
+    "pca",
     "power",
     "quantize",
     "random_normal",
