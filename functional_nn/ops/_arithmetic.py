@@ -99,7 +99,7 @@ def maximum(x: Array, y: Array) -> Array:
 
 @elementwise(lambda g, x, y: _share(g, (x < y) | jnp.isnan(x), x == y), NUMBERS)
 def minimum(x: Array, y: Array) -> Array:
-    """The smaller operand, or NaN if either is. Gradient: 1 for the winner; a tie gives each 0.5."""
+    """The lesser operand, or NaN if either is. Gradient: 1 for the winner; a tie gives each 0.5."""
     return jnp.minimum(x, y)
 
 
@@ -111,7 +111,7 @@ def _clip_rule(g: Array, x: Array, low: Array, high: Array) -> tuple[Array, Arra
 
 @elementwise(_clip_rule, NUMBERS)
 def clip(x: Array, low: Array, high: Array) -> Array:
-    """``min(max(x, low), high)``. Gradient: 1 for the operand returned, which at a bound is ``x``."""
+    """``min(max(x, low), high)``. Gradient: 1 for the operand returned: at a bound, ``x``."""
     return jnp.minimum(jnp.maximum(x, low), high)
 
 

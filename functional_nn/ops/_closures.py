@@ -44,23 +44,28 @@ def close_step(
         op: The operator's name, for errors.
         trace: Closes the function for a given state.
         state: The first state. Python scalars in it take the dtype that the function returns.
-        others: The other arrays on which the state will come to depend.
+        others: Arrays that decide which steps run, so that all of the state depends on them.
     """
-    state = jax.tree.map(jnp.asarray, state)
+    state = vary_like(jax.tree.map(jnp.asarray, state), others)
     step = trace(state)
-    if step.structure == jax.tree.structure(state):
-        adopted = jax.tree.map(_adopt_dtype, state, step.result_types())
-        adopted = vary_like(adopted, (state, step, others))
-        if jax.tree.map(jax.typeof, adopted) != jax.tree.map(jax.typeof, state):
-            state, step = adopted, trace(adopted)
+    while step.structure == jax.tree.structure(state):
+        adopted = jax.tree.map(_adopt_type, state, step.result_types())
+        if jax.tree.map(jax.typeof, adopted) == jax.tree.map(jax.typeof, state):
+            break
+        state, step = adopted, trace(adopted)
     check_same_types(op, "the state is", state, "the function returns", step.result_types())
     return step, state
 
 
-def _adopt_dtype(leaf: Array, result_type: Any) -> Array:
-    if not jax.typeof(leaf).weak_type:
-        return leaf
-    return leaf.astype(jnp.result_type(leaf, result_type.dtype))
+def _adopt_type(leaf: Array, result_type: Any) -> Array:
+    if jax.typeof(leaf).weak_type:
+        leaf = leaf.astype(jnp.result_type(leaf, result_type.dtype))
+    return vary_like(leaf, result_type)
+
+
+def vary_each(tree: Any, like: Any) -> Any:
+    """Each leaf of ``tree``, varying over the ``shard_map`` axes of its counterpart."""
+    return jax.tree.map(vary_like, tree, like)
 
 
 def check_same_types(op: str, first_is: str, first: Any, second_is: str, second: Any) -> None:
@@ -116,12 +121,11 @@ def pull_back(active: Array, function: Closure, args: tuple[Any, ...], dy: Any) 
             operands,
             is_leaf=lambda part: part is None,
         )
-        return vary_like(inexact(function(*args)), masked)
+        return vary_each(inexact(function(*args)), masked)
 
     # A replicated argument's cotangent arrives summed over the shards, so one idle shard can only
     # be masked beforehand. Masking afterwards as well removes 0 * inf.
     masked = zero_unless(active, dy)
-    masked = vary_like(masked, (masked, operands))
     (cotangents,) = jax.vjp(of_inexact, inexact(operands))[1](masked)
     return zero_unless(_on_any_shard(active), cotangents)
 

@@ -8,7 +8,7 @@ nothing to a gradient, even under ``vmap`` and even if it would have given NaN.
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import jax
@@ -29,9 +29,10 @@ from functional_nn.ops._closures import (
     close_step,
     inexact,
     pull_back,
+    vary_each,
     zero_cotangent,
 )
-from functional_nn.ops._differentiable import differentiable, vary_like
+from functional_nn.ops._differentiable import differentiable, vary_like, varying_axes
 
 State = TypeVar("State")
 
@@ -53,8 +54,10 @@ def cond(
 
 @partial(differentiable, vary_alike=False)
 def _cond(predicate: Array, branches: tuple[Closure, Closure], args: Any) -> Any:
+    types = [branch.result_types() for branch in branches]
+
     def run(branch: Closure) -> Any:
-        return vary_like(branch(*args), (predicate, branches, args))
+        return reduce(vary_each, types, vary_like(branch(*args), predicate))
 
     return lax.cond(predicate, *(partial(run, branch) for branch in branches))
 
@@ -97,9 +100,12 @@ def _bounded_loop(
     op: str, condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, bound: int
 ) -> Any:
     bound = _as_count(op, bound, "max_steps")
-    step, state = close_step(op, partial(close, body), state, close(condition, state))
+    step, state = close_step(op, partial(close, body), state)
     test = close(condition, state)
     _check_flag(op, test.result_types(), "condition returns")
+    if varying_axes(test.result_types()):
+        step, state = close_step(op, partial(close, body), state, test.result_types())
+        test = close(condition, state)
     return _while(bound, test, step, state)
 
 
@@ -107,8 +113,8 @@ def _bounded_loop(
 def _while(bound: int, test: Closure, step: Closure, state: Any) -> Any:
     return lax.while_loop(
         lambda carry: (carry[0] < bound) & test(carry[1]),
-        lambda carry: (carry[0] + 1, vary_like(step(carry[1]), state)),
-        (vary_like(jnp.int32(0), state), state),
+        lambda carry: (carry[0] + 1, vary_each(step(carry[1]), state)),
+        (vary_like(jnp.int32(0), test.result_types()), state),
     )[1]
 
 
@@ -212,7 +218,7 @@ def fold_right(
         length = as_indices(op, length, shapes[0][0] + 1, "length")
         check_shape(op, length, (), "length")
     row = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), xs)
-    step, state = close_step(op, partial(close, combine, row), state, (xs, length))
+    step, state = close_step(op, partial(close, combine, row), state, length)
     return _fold(True, step, xs, state, length)
 
 
@@ -253,7 +259,7 @@ _fold.defvjp(_fold_fwd, _fold_bwd)
 
 def _step_if(active: Array | None, step: Callable[[Any], Any], state: Any) -> Any:
     if active is None:
-        return vary_like(step(state), state)
+        return vary_each(step(state), state)
     return lax.cond(anywhere(active), lambda: choose(active, step(state), state), lambda: state)
 
 

@@ -127,7 +127,7 @@ def _quantize(x: Any, scale: Any, zero_point: Any, *, kind: str) -> Quantized:
 
 @compiled
 def dequantize(x: Quantized) -> Array:
-    """``(values - zero_point) * scale``, in float32. Gradient: ``values - zero_point`` for scale."""
+    """``(values - zero_point) * scale`` in float32. Gradient: ``values - zero_point`` for scale."""
     if not isinstance(x, Quantized):
         raise TypeError(f"dequantize: x has dtype {as_array(x).dtype}, but must be a Quantized.")
     levels = as_integer("dequantize", x.values, "values").astype(jnp.int32) - x.zero_point

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -158,13 +159,13 @@ def _mean(axes: Shape, x: Array) -> Array:
         return x.mean(axes, keepdims=True)
     # The mean of integers always fits their dtype, though their sum may not.
     wide = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-    count = jnp.asarray(_count(axes, x.shape), wide.dtype)
+    count = np.asarray(_count(axes, x.shape), wide.dtype)
 
     def add(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         carry = one[1] >= count - other[1]
         return one[0] + other[0] + carry, one[1] + other[1] - carry * count
 
-    zero = jnp.zeros((), wide.dtype)
+    zero = np.zeros((), wide.dtype)
     quotient, remainder = lax.reduce(jnp.divmod(wide, count), (zero, zero), add, axes)
     truncated = quotient + ((quotient < 0) & (remainder > 0))
     return jnp.expand_dims(truncated, axes).astype(x.dtype)
@@ -215,7 +216,11 @@ _prod.defvjp(_prod_fwd, _prod_bwd)
 
 @partial(differentiable, static=(0, 1))
 def _extreme(pick: Callable[..., Array], axes: Shape, x: Array) -> Array:
-    return pick(x, axes, keepdims=True)
+    y = pick(x, axes, keepdims=True)
+    if not has_tangent(x):
+        return y
+    # On a CPU, XLA's long reductions skip NaN. A sum of squares is NaN only if an element is.
+    return jnp.where(jnp.isnan((x * x).sum(axes, keepdims=True)), jnp.nan, y)
 
 
 def _extreme_fwd(pick: Callable[..., Array], axes: Shape, x: Array) -> tuple[Array, Any]:
@@ -286,7 +291,7 @@ _l2_norm.defvjp(_l2_norm_fwd, _l2_norm_bwd)
 
 @compiled
 def has_nan_or_inf(x: Any) -> tuple[Array, Array]:
-    """Whether an array, or any array in a pytree, holds a NaN, and whether one holds an infinity."""
+    """Whether an array, or any array in a pytree, holds a NaN, and whether an infinity."""
     leaves = jax.tree.leaves(x)
     if any(not REALS.admit(leaf.dtype) for leaf in map(as_array, leaves)):
         dtypes = ", ".join(str(as_array(leaf).dtype) for leaf in leaves)
