@@ -1,14 +1,25 @@
 """Ready networks."""
 
+from functional_nn.models._autoencoder import VAE, Autoencoder
 from functional_nn.models._beam_search import beam_search
 from functional_nn.models._character_rnn import CharacterRNN, sample_symbols
+from functional_nn.models._cnn import CNN
 from functional_nn.models._gru_translator import GRUTranslator
+from functional_nn.models._mlp import MLP
+from functional_nn.models._resnet import ResNet
+from functional_nn.models._squeezenet import SqueezeNet
 from functional_nn.models._transformer import Transformer
 from functional_nn.models._tree_lstm import TreeLSTM
 
 __all__ = [
+    "CNN",
+    "MLP",
+    "VAE",
+    "Autoencoder",
     "CharacterRNN",
     "GRUTranslator",
+    "ResNet",
+    "SqueezeNet",
     "Transformer",
     "TreeLSTM",
     "beam_search",
