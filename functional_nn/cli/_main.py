@@ -1,0 +1,92 @@
+"""The command line's arguments, and how it reports errors."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from functional_nn.cli import _commands as commands
+from functional_nn.cli._process import tune_allocator
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="fnn", description="Train neural networks and use them.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: commands.Command) -> argparse.ArgumentParser:
+        summary = function.__doc__
+        subparser = subparsers.add_parser(function.__name__, help=summary, description=summary)
+        subparser.add_argument("--traceback", action="store_true", help="show an error in full")
+        subparser.set_defaults(command=function)
+        return subparser
+
+    train = command(commands.train)
+    train.add_argument(
+        "config",
+        metavar="CONFIG",
+        nargs="?",
+        default="digits_cnn",
+        help="a TOML file, a run's folder, or a name from `fnn configs` (default: %(default)s)",
+    )
+    train.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as train.epochs=3")
+    train.add_argument("--out", metavar="DIR", help="a new or empty folder (default: runs/CONFIG)")
+    train.add_argument("--resume", action="store_true", help="continue the run in that folder")
+    several = train.add_argument_group("several processes")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", metavar="N", type=int, help="how many there are")
+    several.add_argument("--process-id", metavar="I", type=int, help="this one's number, from 0")
+    several.add_argument("--listen", metavar="ADDRESS", help="this one's address for the others")
+    several.add_argument(
+        "--distributed", action="store_true", help="take the rest from Slurm, Open MPI or the like"
+    )
+
+    evaluate = command(commands.evaluate)
+    evaluate.add_argument("model", metavar="DIR", type=Path, help="a run's folder")
+    evaluate.add_argument(
+        "inputs", metavar="INPUT", nargs="*", help="labelled data (default: the run's test split)"
+    )
+
+    predict = command(commands.predict)
+    predict.add_argument("model", metavar="DIR", type=Path, help="a run's folder")
+    predict.add_argument(
+        "inputs", metavar="INPUT", nargs="*", help="files or folders like those it was trained on"
+    )
+    predict.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="an option of the task"
+    )
+
+    summary = command(commands.summary)
+    summary.add_argument("model", metavar="DIR", type=Path, help="a run's folder")
+
+    command(commands.configs)
+    return parser, subparsers.choices
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs ``fnn``, and returns its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser, subparsers = _parsers()
+    if arguments and arguments[0] in subparsers:
+        # Lets KEY=VALUE follow --out, which only a parser without subcommands can do.
+        options = subparsers[arguments[0]].parse_intermixed_args(arguments[1:])
+    else:
+        options = parser.parse_args(arguments or ["--help"])
+    tune_allocator()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For a config that names the user's own module.
+    try:
+        options.command(options)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt as interrupt:
+        print(f"fnn: Interrupted. {interrupt}".strip(), file=sys.stderr)
+        return 130
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        if options.traceback:
+            raise
+        named = isinstance(error, OSError) and error.filename
+        cause = f"{error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
+        print(f"fnn: {cause}", file=sys.stderr)
+        return 1
+    return 0

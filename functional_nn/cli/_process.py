@@ -1,0 +1,41 @@
+"""Process-wide settings, which the command line makes and the library never does."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def tune_allocator() -> None:
+    """Makes glibc keep freed memory, so that training steps take no page faults.
+
+    By default it hands XLA's large temporaries back to the system after every step. Call this
+    before JAX starts its threads. With another C library it does nothing.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
+    mallopt(_M_MMAP_MAX, 0)  # The mmap threshold stops at 32 MiB, which temporaries pass.
+    mallopt(_M_ARENA_MAX, 1)
+
+
+def limit_cores(count: int, process: int | None = None) -> None:
+    """Keeps this process on ``count`` cores. Call it before JAX sizes its thread pool.
+
+    Numbered processes on one machine get different cores. Any other stays around the core that the
+    system chose for it, so that separate runs do not all crowd onto the first.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        os.environ["PJRT_NPROC"] = str(count)
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    first = allowed.index(ctypes.CDLL(None).sched_getcpu()) if process is None else process * count
+    cores = {allowed[(first + offset) % len(allowed)] for offset in range(min(count, len(allowed)))}
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):  # It has ended since it was listed.
+            os.sched_setaffinity(int(thread.name), cores)

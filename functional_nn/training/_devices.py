@@ -1,0 +1,70 @@
+"""Data parallelism: every device holds the whole model and a share of each batch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from functional_nn.data import Slot, Source
+
+
+class Devices:
+    """The devices of every process in the run, or with ``local`` only this process's."""
+
+    def __init__(self, *, local: bool = False) -> None:
+        devices = jax.local_devices() if local else jax.devices()
+        devices = sorted(devices, key=lambda device: device.process_index)
+        self.count = len(devices)
+        self.processes = 1 if local else jax.process_count()
+        self.writes = local or jax.process_index() == 0
+        self._own = [i for i, device in enumerate(devices) if device in jax.local_devices()]
+        mesh = Mesh(np.array(devices), ("batch",))
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        self._by_row = NamedSharding(mesh, PartitionSpec("batch"))
+
+    def replicate(self, arrays: list[np.ndarray]) -> list[jax.Array]:
+        """Arrays that every process has the same copy of, placed on all the devices."""
+        if self.count == 1:
+            return jax.device_put(arrays)
+        return [
+            jax.make_array_from_callback(a.shape, self._everywhere, a.__getitem__) for a in arrays
+        ]
+
+    def load(self, source: Source, slot: Slot) -> dict[str, Any]:
+        """A batch, filled up to a multiple of the devices. This process reads only its rows."""
+        if self.count == 1:
+            return slot.load(source)
+        share = -(-slot.size // self.count)
+        positions = np.arange(self._own[0] * share, (self._own[-1] + 1) * share)
+        return {
+            name: jax.make_array_from_process_local_data(
+                self._by_row, rows, (share * self.count, *rows.shape[1:])
+            )
+            for name, rows in slot.load(source, positions).items()
+        }
+
+    def jit(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> Any:
+        """Compiles ``function(state, batch)`` as ``(state, batch, size)``; results are replicated."""
+
+        def call(state: Any, batch: dict[str, Any], size: int) -> Any:
+            # Rows that only even out the devices must not reach batch statistics.
+            return function(state, {name: rows[:size] for name, rows in batch.items()})
+
+        jit = partial(jax.jit, static_argnums=2, donate_argnums=(0,) if donate else ())
+        return jit(call) if self.count == 1 else jit(call, out_shardings=self._everywhere)
+
+    def share(self, content: bytes) -> bytes:
+        """The writing process's ``content``, in every process. They need no common disk."""
+        if self.processes == 1:
+            return content
+        # In two parts, since JAX's integers have 32 bits.
+        parts = multihost_utils.broadcast_one_to_all(np.array(divmod(len(content), 2**20)))
+        size = int(parts[0]) * 2**20 + int(parts[1])
+        if not size:
+            return b""
+        buffer = np.frombuffer(content if self.writes else bytes(size), np.uint8)
+        return multihost_utils.broadcast_one_to_all(buffer).astype(np.uint8).tobytes()

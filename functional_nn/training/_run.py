@@ -1,0 +1,112 @@
+"""A trained model with its preprocessing, and opening one from its folder."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from functional_nn.training._config import Config
+from functional_nn.training._config_file import read_config
+from functional_nn.training._devices import Devices
+from functional_nn.training._display import describe_metrics
+from functional_nn.training._flat import FlatModel, to_host
+from functional_nn.training._folder import CONFIG, RESULT, TASK, WEIGHTS
+from functional_nn.training._saved import check_fit, decode_arrays, decode_task
+from functional_nn.training._step import Evaluator
+from functional_nn.training._task import Task
+
+
+@dataclass(frozen=True)
+class Run:
+    """The outcome of training.
+
+    Attributes:
+        config: The resolved settings.
+        task: The preprocessing and label names.
+        model: The Flax module, in evaluation mode.
+        folder: Where the run is saved, if it is.
+        result: The contents of ``result.json``; empty for a run that did not finish.
+    """
+
+    config: Config
+    task: Task = field(repr=False)
+    model: Any = field(repr=False)
+    folder: Path | None
+    result: dict[str, Any]
+
+    def predict(self, *inputs: Any, **options: Any) -> Any:
+        """Predictions for files or arrays, with the preprocessing that the run learnt."""
+        return self.task.predict(self.model, *inputs, **options)
+
+    def evaluate(self, *paths: str | Path) -> dict[str, float]:
+        """Metrics on labelled files, or without any on the run's own held-out data."""
+        if paths:
+            source = self.task.read(*map(Path, paths))
+        elif self.config.data is None:
+            raise ValueError("This run was trained on arrays. Give a file to evaluate it on.")
+        else:
+            _, splits = self.config.data.prepare(self.config.seed, self.task)
+            source = splits.test if len(splits.test) else splits.validation
+        if not len(source):
+            raise ValueError("There are no examples to evaluate. Give a file that has some.")
+        flat, devices, settings = FlatModel(self.model), Devices(local=True), self.config.train
+        evaluate = Evaluator(
+            flat, self.task, settings.eval_batch_size or settings.batch_size, devices
+        )
+        metrics, predictions = evaluate(to_host(flat.arrays(self.model)), source)
+        return metrics | self.task.report(self.model, source, predictions, None)
+
+    def summary(self) -> str:
+        """The task, each layer's parameters, and the results."""
+        rows = []
+        for path, module in nnx.iter_modules(self.model):
+            own = {k: v.shape for k, v in vars(module).items() if isinstance(v, nnx.Param)}
+            if own or not any(nnx.iter_children(module)):
+                shapes = ", ".join(f"{name} {list(shape)}" for name, shape in own.items())
+                count = sum(map(math.prod, own.values()))
+                rows.append((path, type(module).__name__, count, shapes))
+        rows.sort(key=lambda row: [str(part).zfill(9) for part in row[0]])
+        names = [".".join(map(str, row[0])) or "model" for row in rows]
+        width = max(map(len, names), default=0)
+        total = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.model, nnx.Param)))
+        lines = [f"{self.task.describe()}: {type(self.model).__name__}, {total:,} parameters"]
+        for name, (_, kind, count, shapes) in zip(names, rows, strict=True):
+            lines.append(f"  {name:{width}}  {kind:14} {count:>11,}  {shapes}".rstrip())
+        for split in ("validation", "test"):
+            if split in self.result:
+                lines.append(f"{split}: {describe_metrics(self.result[split])}")
+        return "\n".join(lines)
+
+
+def load(folder: str | Path, model: nnx.Module | None = None) -> Run:
+    """Opens a saved run.
+
+    Args:
+        folder: The run's folder.
+        model: A module of the run's architecture, which is left as it is. Only a run from
+            :func:`fit` needs one.
+    """
+    folder = Path(folder)
+    for name in (CONFIG, TASK, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} is not the folder of a trained run: no {name}.")
+    config = read_config(folder / CONFIG)
+    task = decode_task((folder / TASK).read_bytes(), folder / TASK)
+    if model is None:
+        if config.model is None:
+            raise ValueError(
+                f"The model in {folder} was given from Python. Open it with load(folder, model)."
+            )
+        section = config.model.stored(folder)
+        model = nnx.eval_shape(lambda: section.build(task, nnx.Rngs(0)))
+    flat = FlatModel(model)
+    graph, state = nnx.split(model)
+    needed = jax.eval_shape(lambda state: flat.arrays(nnx.merge(graph, state)), state)
+    weights, _ = decode_arrays((folder / WEIGHTS).read_bytes(), folder / WEIGHTS)
+    check_fit(weights, needed, folder / WEIGHTS)
+    result = json.loads((folder / RESULT).read_bytes()) if (folder / RESULT).exists() else {}
+    return Run(config, task, flat.model(jax.device_put(weights)), folder, result)

@@ -1,0 +1,212 @@
+"""A whole run, from a config or from arrays, to a folder of results."""
+
+import dataclasses
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from numpy.typing import ArrayLike
+
+from functional_nn._atomic import write_atomically
+from functional_nn.data import Splits
+from functional_nn.training import _folder as files
+from functional_nn.training._array_data import Problem, prepare_arrays
+from functional_nn.training._config import Config
+from functional_nn.training._config_file import (
+    Overrides,
+    config_settings,
+    config_text,
+    find_config,
+    read_config,
+)
+from functional_nn.training._devices import Devices
+from functional_nn.training._display import Display, describe_metrics
+from functional_nn.training._flat import FlatModel, to_host
+from functional_nn.training._initial import initial_model
+from functional_nn.training._loop import Loop
+from functional_nn.training._pictures import draw_curves
+from functional_nn.training._run import Run
+from functional_nn.training._saved import decode_task, encode_task
+from functional_nn.training._task import Task
+
+# What a resumed run may set anew. Data may move, since the checkpoint has its checksum.
+_CHANGEABLE = ("threads", ".epochs", ".steps", ".patience", ".checkpoint_seconds", "path")
+
+
+def train(
+    config: str | Path,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Trains from a config, as ``fnn train`` does.
+
+    Args:
+        config: A TOML file, a shipped config's name, or the folder of a run.
+        overrides: ``"train.epochs=3"`` strings, or a ``{"train.epochs": 3}`` mapping.
+        out: A new or empty folder. By default, the next free ``runs/NAME``.
+        resume: Whether to continue the run in ``out``.
+        quiet: Whether to print nothing.
+    """
+    folder = Path(out) if out else _choose_folder(config, resume=resume)
+    settings = read_config(config, overrides)
+    data, section, seed = settings.data, settings.model, settings.seed
+    if data is None or section is None:
+        raise ValueError(f"The config has no [{'data' if data is None else 'model'}] section.")
+
+    def build(task: Task, resumed: bool) -> nnx.Module:
+        return initial_model(section.stored(folder) if resumed else section, task, seed, resumed)
+
+    return _train(settings, lambda saved: data.prepare(seed, saved), build, folder, resume, quiet)
+
+
+def _choose_folder(config: str | Path, *, resume: bool) -> Path:
+    """The folder of a run that was given none."""
+    path = find_config(config)
+    if path.name != files.CONFIG:
+        return files.default_folder(path.stem, resume=resume)
+    if resume and (path.parent / files.TASK).exists():
+        return path.parent
+    return files.default_folder(path.resolve().parent.name, resume=resume)
+
+
+def fit(
+    model: nnx.Module,
+    x: ArrayLike,
+    y: ArrayLike,
+    settings: Overrides = (),
+    *,
+    validation: float | tuple[ArrayLike, ArrayLike] = 0.1,
+    test: float | tuple[ArrayLike, ArrayLike] = 0.0,
+    task: Problem = "auto",
+    out: str | Path | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Trains a Flax module in place on arrays, with the loop of ``fnn train``.
+
+    Args:
+        model: Maps a batch of ``x``, as it is given, to one logit per class or to ``y``.
+        x: The inputs, with examples on the leading axis. They may be memory-mapped.
+        y: Class labels, or numbers to regress on.
+        settings: Config keys, such as ``{"train.epochs": 3, "optimizer.name": "sgd"}``.
+        validation: The fraction to hold out, or an ``(x, y)`` pair.
+        test: The same, for the final test.
+        task: ``"classification"`` or ``"regression"``. By default ``y`` decides.
+        out: A new or empty folder to save the run in. By default nothing is saved.
+        resume: Whether to continue the run in ``out``.
+        quiet: Whether to print nothing.
+    """
+    config = read_config(None, settings)
+
+    def prepare(saved: Task | None) -> tuple[Task, Splits]:
+        return prepare_arrays(x, y, validation, test, task, config.seed, saved)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        run = _train(config, prepare, lambda *_: model, Path(out or scratch), resume, quiet)
+    nnx.update(model, nnx.state(run.model))
+    model.eval()
+    return dataclasses.replace(run, model=model, folder=run.folder if out else None)
+
+
+def _train(
+    config: Config,
+    prepare: Callable[[Task | None], tuple[Task, Splits]],
+    build: Callable[[Task, bool], nnx.Module],
+    folder: Path,
+    resume: bool,
+    quiet: bool,
+) -> Run:
+    started, devices = time.monotonic(), Devices()
+
+    def saved(name: str) -> bytes:
+        present = resume and devices.writes and (folder / name).exists()
+        return devices.share((folder / name).read_bytes() if present else b"")
+
+    with Display(quiet=quiet or not devices.writes) as display, ExitStack() as lock:
+        # A new folder is made only once the data and the model have proved sound.
+        claimed = devices.writes and folder.exists()
+        if claimed:
+            lock.enter_context(files.claim_folder(folder, resume=resume))
+            if (folder / files.TASK).exists():
+                _check_same_run(read_config(folder / files.CONFIG), config, folder, display)
+        display.stage("Reading the data")
+        saved_task = saved(files.TASK)
+        task, splits = prepare(decode_task(saved_task, folder / files.TASK) if saved_task else None)
+        display.stage("Building the model")
+        checkpoint = saved(files.CHECKPOINT)
+        model = build(task, bool(checkpoint) and devices.processes == 1)
+        flat = FlatModel(model)
+        weights = to_host(flat.arrays(model))
+        parameters = sum(weights[name].size for name in flat.parameter_names)
+        examples = {name: len(source) for name, source in splits._asdict().items()}
+        display.say(
+            f"{task.describe()}: {', '.join(f'{n:,} {name}' for name, n in examples.items())} "
+            f"examples; {parameters:,} parameters; {devices.count} x {jax.default_backend()}"
+        )
+        loop = Loop(config, task, splits, flat, weights, folder, devices, display)
+        if checkpoint:
+            loop.restore(checkpoint)
+        del checkpoint
+        if devices.writes:
+            if not claimed:
+                lock.enter_context(files.claim_folder(folder, resume=False))
+            write_atomically(folder / files.CONFIG, config_text(config))
+            if config.model and not saved_task:
+                config.model.store(folder)
+            write_atomically(folder / files.TASK, encode_task(task))
+            (folder / files.RESULT).unlink(missing_ok=True)  # It marks a run that has finished.
+        weights = loop.run()
+        model = flat.model(jax.device_put(weights))
+
+        result: dict[str, Any] = {}
+        placed = dict(zip(weights, devices.replicate(list(weights.values())), strict=True))
+        held_out = [name for name in ("validation", "test") if examples[name]]
+        for name in held_out:
+            display.stage(f"Evaluating on the {name} split", measured=True)
+            source = getattr(splits, name)
+            result[name], predictions = loop.evaluate(placed, source, display.advance)
+            if name == held_out[-1] and devices.writes:
+                display.stage("Writing the report")
+                result[name] |= task.report(model, source, predictions, folder)
+        progress = loop.progress
+        kept_best = config.train.keep_best and progress.best_score is not None
+        result |= {
+            "devices": devices.count,
+            "processes": devices.processes,
+            "parameters": parameters,
+            "examples": examples,
+            "steps": progress.step,
+            "kept_step": progress.best_step if kept_best else progress.step,
+            "train_seconds": round(progress.seconds, 3),
+        }
+        if devices.writes:
+            draw_curves(progress.history, folder / "curves.png")
+            result["seconds"] = round(time.monotonic() - started, 3)
+            write_atomically(folder / files.RESULT, json.dumps(result, indent=2).encode())
+        for name in held_out:
+            display.say(f"{name}: {describe_metrics(result[name])}")
+        if config.model:
+            display.say(f"Saved in {folder}")
+    return Run(config, task, model, folder, result)
+
+
+def _check_same_run(before: Config, now: Config, folder: Path, display: Display) -> None:
+    old, new = config_settings(before), config_settings(now)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    for key in sorted(changed, key=lambda key: key.endswith(_CHANGEABLE)):
+        difference = f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
+        if not key.endswith(_CHANGEABLE):
+            raise ValueError(
+                f"Cannot resume {folder}: {difference}. "
+                f"To continue with its own settings: fnn train {folder} --resume"
+            )
+        display.say(difference)
