@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from fnn_kernels import sharding
 from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
+from fnn_kernels.compiler.call import run_compiled
 
 Implementation = Literal["xla", "pallas"] | None
 Axes = tuple[int | None, ...]
@@ -189,19 +190,9 @@ def _batch(
     ], axes_out
 
 
-@functools.partial(jax.jit, static_argnames="call")
-def _run_eagerly(*arrays: Array, call: Call) -> Sequence[Array]:
-    return call.bind(arrays)
-
-
-def _evaluate(*arrays: Array, call: Call, devices: Any) -> Sequence[Array]:
-    with jax.disable_jit(False):
-        return _run_eagerly(*arrays, call=call)
-
-
 dispatch_p = Primitive("kernel_or_xla")
 dispatch_p.multiple_results = True
-dispatch_p.def_impl(_evaluate)
+dispatch_p.def_impl(run_compiled(dispatch_p))
 dispatch_p.def_abstract_eval(lambda *inputs, call, devices: _result_types(call, *inputs))
 mlir.register_lowering(dispatch_p, functools.partial(_lower, on_cpu=False))
 mlir.register_lowering(dispatch_p, functools.partial(_lower, on_cpu=True), platform="cpu")

@@ -1,6 +1,18 @@
-"""A compiled CPU back end for Pallas."""
+"""A compiled CPU back end for Pallas: kernel jaxpr, to LLVM IR, to a call on XLA's thread pool."""
 
-import os
+from fnn_kernels.compiler.call import MAX_ELEMENTS, cpu_call, interpreted
+from fnn_kernels.compiler.cpus import TILE_SETS, Cpu, current_cpu, use_cpu
+from fnn_kernels.compiler.lowering import KernelError
+from fnn_kernels.compiler.runtime import SUPPORTED_HOST
 
-MAX_ELEMENTS = 2**31 - 1
-SUPPORTED_HOST = os.name == "posix"
+__all__ = [
+    "MAX_ELEMENTS",
+    "SUPPORTED_HOST",
+    "TILE_SETS",
+    "Cpu",
+    "KernelError",
+    "cpu_call",
+    "current_cpu",
+    "interpreted",
+    "use_cpu",
+]

@@ -1,0 +1,144 @@
+"""``cpu_call``: the compiled counterpart of ``pl.pallas_call``."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from fnn_kernels.compiler.cpus import current_cpu
+from fnn_kernels.compiler.program import Buffer, Kernel, Program
+
+MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
+
+_interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Makes every ``cpu_call`` traced inside run on Pallas's interpreter."""
+    token = _interpreting.set(True)
+    try:
+        yield
+    finally:
+        _interpreting.reset(token)
+
+
+def cpu_call(
+    kernel: Callable[..., None],
+    out_shape: Any,
+    *,
+    grid: int | Sequence[int] = (),
+    scratch_shapes: Sequence[Any] = (),
+    input_output_aliases: Mapping[int, int] | None = None,
+    interpret: bool = False,
+) -> Callable[..., Any]:
+    """Compiles a Pallas kernel for the CPU, and returns a function of its input arrays.
+
+    Args:
+        kernel: Takes a ref to the whole of each input, output and scratch buffer, in that order.
+            An input of ``None`` arrives as ``None``. Indices are not checked.
+        out_shape: The result's shape and dtype, as a ``jax.ShapeDtypeStruct``, or a list of them.
+        grid: The steps, which run in parallel and in any order. No two may write different values
+            to one place.
+        scratch_shapes: Each thread's own buffers, whose contents are undefined when a step starts.
+            A bare shape means float32.
+        input_output_aliases: Which inputs share their memory with which outputs.
+        interpret: Runs on Pallas's interpreter instead.
+    """
+    results, structure = jax.tree.flatten(out_shape)
+    steps = (grid,) if isinstance(grid, int) else tuple(grid)
+    if not all(size > 0 for size in steps) or math.prod(steps) > MAX_ELEMENTS:
+        raise ValueError(f"cpu_call: grid={grid} must have 1 to {MAX_ELEMENTS} steps.")
+
+    def call(*arrays: Any) -> Any:
+        given = {i: jnp.asarray(x) for i, x in enumerate(arrays) if x is not None}
+        aliases = (input_output_aliases or {}).items()
+        description = Kernel(
+            kernel,
+            tuple(_buffer(given[i]) if i in given else None for i in range(len(arrays))),
+            tuple(map(_buffer, results)),
+            tuple(map(_buffer, scratch_shapes)),
+            steps,
+            tuple(sorted((list(given).index(source), result) for source, result in aliases)),
+            current_cpu(),
+        )
+        if interpret or _interpreting.get():
+            outputs = description.as_pallas_call(interpret=True)(*given.values())
+        else:
+            outputs = cpu_call_p.bind(
+                *given.values(), program=Program(description, description.key)
+            )
+        return structure.unflatten(outputs)
+
+    return call
+
+
+def _buffer(x: Any) -> Buffer:
+    shape, dtype = (x.shape, x.dtype) if hasattr(x, "dtype") else (x, np.float32)
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"cpu_call: shape {shape} has more than {MAX_ELEMENTS} elements.")
+    return Buffer(tuple(map(int, shape)), np.dtype(dtype))
+
+
+def _result_types(*inputs: Any, program: Program) -> list[Any]:
+    mapped = tuple(size for size, _ in program.levels)
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
+    manual = jax.sharding.ManualAxisType(varying=varying)
+    return [
+        jax.core.ShapedArray((*mapped, *shape), dtype, manual_axis_type=manual)
+        for shape, dtype in program.kernel.outputs
+    ]
+
+
+def _lower(context: Any, *values: Any, program: Program) -> Any:
+    aliases = dict(program.kernel.aliases)
+    return jax.ffi.ffi_lowering(program.register(), operand_output_aliases=aliases)(
+        context, *values
+    )
+
+
+def _batch(
+    arrays: Sequence[Array], dims: Sequence[int | None], *, program: Program
+) -> tuple[Sequence[Array], Sequence[int]]:
+    size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+    aliased = dict(program.kernel.aliases)
+    mapped = tuple(dim is not None or i in aliased for i, dim in enumerate(dims))
+    fronted = [
+        batching.bdim_at_front(x, dim, size) if is_mapped else x
+        for x, dim, is_mapped in zip(arrays, dims, mapped, strict=True)
+    ]
+    wider = dataclasses.replace(program, levels=((size, mapped), *program.levels))
+    results = cpu_call_p.bind(*fronted, program=wider)
+    return results, [0] * len(results)
+
+
+def run_compiled(primitive: Primitive) -> Callable[..., Any]:
+    """An eager implementation for a primitive that has only a lowering."""
+
+    @functools.lru_cache(maxsize=1024)
+    def compiled(**params: Any) -> Any:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def evaluate(*arrays: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*arrays)
+
+    return evaluate
+
+
+cpu_call_p = Primitive("cpu_call")
+cpu_call_p.multiple_results = True
+cpu_call_p.def_impl(run_compiled(cpu_call_p))
+cpu_call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(cpu_call_p, _lower, platform="cpu")
+batching.primitive_batchers[cpu_call_p] = _batch

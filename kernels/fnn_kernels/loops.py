@@ -1,0 +1,134 @@
+"""Loops, index arithmetic and grid sizes for kernels.
+
+An index is a Python integer or a traced one. Static cases are settled here, in Python, because
+every traced operation adds to a kernel's start-up time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from fnn_kernels.compiler import current_cpu
+
+Index = Any
+Ref = Any
+T = TypeVar("T")
+
+# Waking another thread takes about as long as this many vector instructions.
+_STEP_INSTRUCTIONS = 20_000
+_STEPS_PER_CORE = 8  # Lets a core that started late, or was interrupted, hand work to the others.
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple
+
+
+def even_size(total: int, limit: float, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks, of about ``limit`` at most, that cover ``total``."""
+    blocks = cdiv(total, max(int(limit) // multiple, 1) * multiple)
+    return round_up(cdiv(total, blocks), multiple)
+
+
+def steps_for(instructions: float) -> int:
+    """How many grid steps so much work deserves. It depends on the cores, so must not split a sum."""
+    most = _STEPS_PER_CORE * current_cpu().cores
+    return max(1, min(int(instructions / _STEP_INSTRUCTIONS), most))
+
+
+def _static(*values: Index) -> bool:
+    return all(isinstance(value, int) for value in values)
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return min(a, b) if _static(a, b) else lax.min(a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return max(a, b) if _static(a, b) else lax.max(a, b)
+
+
+def divide(a: Index, b: int) -> Index:
+    """``a // b``, for ``a >= 0``."""
+    return a if b == 1 else a // b if _static(a) else lax.div(a, b)
+
+
+def unravel(index: Index, sizes: Sequence[int]) -> list[Index]:
+    """The coordinates of a row-major index."""
+    coordinates = []
+    for size in reversed(sizes[1:]):
+        quotient = divide(index, size)
+        coordinates.append(0 if size == 1 else index - quotient * size)
+        index = quotient
+    return [0 if sizes[0] == 1 else index, *reversed(coordinates)]
+
+
+def fold(count: Index, body: Callable[[Index, T], T], initial: T, *, unroll: int = 1) -> T:
+    """``lax.fori_loop`` from 0. Only a static count is unrolled."""
+    if not _static(count):
+        return lax.fori_loop(0, count, body, initial)
+    if count <= 1:
+        return body(0, initial) if count else initial
+    return lax.fori_loop(0, count, body, initial, unroll=min(unroll, count))
+
+
+def loop(count: Index, *, unroll: int = 1) -> Callable[[Callable[[Index], None]], None]:
+    """A decorator that runs its function for each index below ``count``."""
+    return lambda body: fold(count, lambda i, _: body(i), None, unroll=unroll)
+
+
+class Cover(NamedTuple):
+    """Equal blocks over ``total`` items, the last moved back to overlap the one before.
+
+    That covers a ragged edge with no masks and no second copy of the code, wherever doing some
+    items twice is harmless.
+    """
+
+    total: int
+    size: int
+
+    @classmethod
+    def of(cls, total: int, limit: float, multiple: int = 1) -> "Cover":
+        return cls(total, min(total, even_size(total, limit, multiple)))
+
+    @property
+    def blocks(self) -> int:
+        return cdiv(self.total, self.size)
+
+    def start(self, block: Index) -> Index:
+        if self.total % self.size == 0:
+            return block * self.size
+        return minimum(block * self.size, self.total - self.size)
+
+    def part(self, block: Index) -> Any:
+        return pl.ds(self.start(block), self.size)
+
+    def starts(self) -> np.ndarray:
+        return np.array([self.start(block) for block in range(self.blocks)])
+
+
+def chunks(total: int, width: int) -> Callable[[Callable[[Index, int], None]], None]:
+    """A decorator that runs ``body(start, size)`` on disjoint chunks; the last may be short."""
+
+    def run(body: Callable[[Index, int], None]) -> None:
+        whole, rest = divmod(total, width)
+        loop(whole)(lambda i: body(i * width, width))
+        if rest:
+            body(whole * width, rest)
+
+    return run
