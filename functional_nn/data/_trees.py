@@ -110,13 +110,13 @@ class TreeSource(BucketedSource):
                 )
         self.trees = trees
         self._words = [vocabulary.encode(map(str.lower, tree.words)) for tree in trees]
-        self._labels = [[numbers[label] for label in tree.labels] for tree in trees]
+        self.labels = [[numbers[label] for label in tree.labels] for tree in trees]
 
     def load(self, rows: np.ndarray, bucket: int, draws: np.ndarray | None) -> Batch:
         nodes, trees = 2 * bucket - 1, [self.trees[row] for row in rows]
         return {
             "words": pad_rows([self._words[row] for row in rows], nodes, Vocabulary.UNKNOWN),
-            "labels": pad_rows([self._labels[row] for row in rows], nodes, NO_LABEL),
+            "labels": pad_rows([self.labels[row] for row in rows], nodes, NO_LABEL),
             "left": pad_rows([tree.left for tree in trees], nodes, NO_CHILD),
             "right": pad_rows([tree.right for tree in trees], nodes, NO_CHILD),
             "root": np.array([len(tree.words) - 1 for tree in trees], np.int32),

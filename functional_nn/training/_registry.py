@@ -1,11 +1,22 @@
 """Every kind of data, model and task that a config or a saved run can name."""
 
-from functional_nn.training import _array_data, _networks, _reconstruction, _supervised
+from functional_nn.training import (
+    _array_data,
+    _networks,
+    _reconstruction,
+    _supervised,
+    _text,
+    _translation,
+    _trees,
+)
 from functional_nn.training._task import DataConfig, ModelConfig, Task
 
 DATA: list[type[DataConfig]] = [
     _array_data.TableData,
     _array_data.ImageData,
+    _text.TextData,
+    _trees.TreeData,
+    _translation.ParallelData,
 ]
 
 MODELS: list[type[ModelConfig]] = [
@@ -15,6 +26,10 @@ MODELS: list[type[ModelConfig]] = [
     _networks.SqueezeNetConfig,
     _networks.AutoencoderConfig,
     _networks.VAEConfig,
+    _text.CharacterRNNConfig,
+    _trees.TreeLSTMConfig,
+    _translation.GRUTranslatorConfig,
+    _translation.TransformerConfig,
     _networks.ModuleConfig,
 ]
 
@@ -22,4 +37,7 @@ TASKS: list[type[Task]] = [
     _supervised.Classification,
     _supervised.Regression,
     _reconstruction.Reconstruction,
+    _text.NextCharacter,
+    _trees.TreeLabelling,
+    _translation.Translation,
 ]

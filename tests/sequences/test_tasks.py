@@ -1,0 +1,103 @@
+"""Every shipped sequence config, shrunk, from generated files to predictions."""
+
+import math
+
+import numpy as np
+import pytest
+
+from functional_nn import training
+from functional_nn.cli import main
+from functional_nn.training._config_file import read_config
+
+NUMBERS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four"}
+QUICK = {"optimizer.learning_rate": 0.02, "data.validation": 0.0}
+
+
+def train(name, folder, settings):
+    return training.train(name, QUICK | settings, out=folder / "run", quiet=True)
+
+
+def printed(capsys, *arguments):
+    capsys.readouterr()
+    assert not main([str(each) for each in arguments])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cell", ["rnn", "gru", "lstm"])
+def test_character_models_learn_to_continue_a_text(cell, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("aäbä\n" * 400, encoding="utf-8")
+    settings = {"model.hidden": 16, "model.embedding": 8, "model.depth": 1, "train.epochs": 15}
+    run = train(
+        f"shakespeare_{cell}",
+        tmp_path,
+        {"data.path": str(tmp_path / "text.txt"), "data.window": 12, **settings},
+    )
+    assert run.result["test"]["loss"] < 0.2  # Without memory, the least is 0.4 * log(2) = 0.28.
+    assert "aäbä\n" in (run.folder / "sample.txt").read_text(encoding="utf-8")
+    if cell == "gru":
+        options = "--set", "length=7", "--set", "temperature=0"
+        assert printed(capsys, "predict", run.folder, "\naä", *options) == "\naäbä\naäbä\n"
+        with pytest.raises(ValueError, match="prompt has 'z'"):
+            run.predict("az")
+
+
+def test_tree_lstm_learns_negation(tmp_path, capsys):
+    lines = []
+    for word, label in ("Good", 1), ("bad", 0):
+        lines.append(f"({label} {word})")
+        for _ in range(2):
+            label = 1 - label
+            lines.append(f"({label} (_ not) {lines[-1]})")
+    path = tmp_path / "trees.txt"
+    path.write_text("\n".join(lines * 20))
+    sizes = {"model.hidden": 12, "model.embedding": 8, "model.dropout": 0.1, "data.buckets": 1}
+    steps = {"train.epochs": 25, "train.batch_size": 4}
+    run = train("sst_tree_lstm", tmp_path, {"data.path": str(path), **sizes, **steps})
+    assert run.result["test"]["root_accuracy"] == 1
+    path.write_text("(_ NOT (_ good))\n(_ good)\n(_ not (_ not bad))\n")
+    assert printed(capsys, "predict", run.folder, path).split() == ["0", "1", "0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("multi30k_gru", {"embedding": 16, "encoder_hidden": 16, "decoder_hidden": 32}),
+        ("multi30k_transformer", {"features": 32, "encoder_depth": 1, "decoder_depth": 1}),
+    ],
+)
+def test_translators_learn_to_translate(name, sizes, tmp_path):
+    pytest.importorskip("sentencepiece")
+    pytest.importorskip("sacrebleu")
+    rng = np.random.default_rng(0)
+    sentences = [rng.permutation(list(NUMBERS))[: rng.integers(3, 5)] for _ in range(400)]
+    (tmp_path / "all.de").write_text("\n".join(" ".join(each) for each in sentences))
+    (tmp_path / "all.en").write_text("\n".join(" ".join(map(NUMBERS.get, s)) for s in sentences))
+    settings = {f"model.{key}": size for key, size in (sizes | {"dropout": 0.0}).items()}
+    steps = {"train.epochs": 10, "train.batch_size": 6, "optimizer.learning_rate": 0.01}
+    data = {"data.path": str(tmp_path / "all"), "data.buckets": 1}
+    run = train(name, tmp_path, data | settings | steps)
+    assert run.result["test"]["bleu"] > 95
+    assert run.result["test"]["loss"] < math.log(1.5)
+    assert len((run.folder / "translations.txt").read_text().splitlines()) == 20
+    if name == "multi30k_gru":
+        translated = training.load(run.folder).predict(
+            ["vier eins  drei", "", "zwei drei eins vier"]
+        )
+        assert translated == ["four one three", "", "two three one four"]
+
+
+def test_the_end_of_a_text_is_held_out_and_teaches_the_alphabet_nothing(tmp_path):
+    (tmp_path / "text.txt").write_text("a" * 40 + "b" * 47 + "c" * 3 + "d" * 10)
+    config = read_config("shakespeare_gru", {"data.path": str(tmp_path / "text.txt")})
+    task, splits = config.data.prepare(0)
+    assert task.alphabet == "ab"
+    assert [len(split.symbols) for split in splits] == [87, 3, 10]
+
+
+def test_a_split_with_its_own_file_takes_nothing_from_training(tmp_path):
+    (tmp_path / "train.txt").write_text("(0 a)\n(1 b)\n" * 10)
+    (tmp_path / "test.txt").write_text("(1 c)\n" * 3)
+    paths = {"data.path": str(tmp_path / "train.txt"), "data.test_path": str(tmp_path / "test.txt")}
+    task, splits = read_config("sst_tree_lstm", paths).data.prepare(0)
+    assert task.words == ["a", "b"]
+    assert [len(split) for split in splits] == [19, 1, 3]
