@@ -1,0 +1,114 @@
+"""Reading and writing model files."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from functional_nn._atomic import write_atomically
+from functional_nn.kann._conversion import Cost, convert
+from functional_nn.kann._format import decode, encode
+from functional_nn.kann._graph import FormatError, Graph, Role, Shape
+from functional_nn.kann._network import Network
+from functional_nn.kann._rspamd import compressed, decode_pca, decompressed, encode_pca, unbundled
+
+MAX_BYTES = 2**28
+
+File = str | PathLike[str]
+
+
+def load(
+    path: File | bytes,
+    *,
+    pca: File | bytes | ArrayLike | None = None,
+    max_bytes: int = MAX_BYTES,
+    rngs: nnx.Rngs | None = None,
+) -> Network:
+    """A KANN or rspamd model as a Flax module, in evaluation mode.
+
+    Args:
+        path: A file or its bytes: plain `.kan`, a zstd frame around one, or an rspamd bundle.
+        pca: rspamd's PCA matrix: a file or bytes as rspamd stores it, or a
+            ``[network inputs, features]`` array. By default, the bundle's if it has one.
+        max_bytes: The largest file to accept, before or after decompression.
+        rngs: The source of dropout masks and samples in training mode.
+
+    Raises:
+        FormatError: The file is damaged, of another format, or past a limit.
+    """
+    name = "the data" if isinstance(path, bytes) else str(path)
+    try:
+        network, bundled_pca = unbundled(_read(path, max_bytes))
+        graph, weights = decode(decompressed(network, max_bytes))
+        matrix: Any = bundled_pca if pca is None else pca
+        if isinstance(matrix, str | PathLike | bytes):
+            name = name if isinstance(matrix, bytes) else str(matrix)
+            matrix = decode_pca(_read(matrix, max_bytes))
+    except FormatError as error:
+        raise FormatError(f"kann.load: cannot read {name}: {error}.") from None
+    if matrix is not None:
+        matrix = np.asarray(matrix, np.float32)
+        _check_pca(graph, matrix.shape)
+    return Network(graph, weights, matrix, nnx.Rngs(0) if rngs is None else rngs)
+
+
+def save(
+    model: nnx.Module,
+    path: File,
+    *,
+    input_shape: Shape | None = None,
+    cost: Cost | None = None,
+    pca: File | None = None,
+) -> None:
+    """Writes a `.kan` file that KANN loads, in a zstd frame if ``path`` ends in ``.zst``.
+
+    Args:
+        model: A network from `load`, or a sequence of our own layers. Those get KANN's layout:
+            channels first, and time before batch.
+        path: The file to write. One that exists is replaced only once the new one is complete.
+        input_shape: For our own layers, one example's shape, channels last and without a time
+            axis. Needed only if neither the model nor its first layer tells it.
+        cost: For our own layers, the cost that KANN would go on training with. "mse", the
+            default, leaves the output as it is. "ce_multi", "ce_bin" and "ce_bin_neg" end the
+            network in a softmax, a sigmoid and a tanh.
+        pca: Where to write the PCA matrix of a network that has one, as rspamd stores it.
+
+    Raises:
+        ValueError: KANN cannot compute one of the layers. Nothing is written.
+    """
+    matrix = model.pca if isinstance(model, Network) else None
+    if (matrix is None) != (pca is None):
+        raise ValueError(
+            "kann.save: pca= was given, but the model has no PCA matrix."
+            if matrix is None
+            else "kann.save: a .kan file has no room for this model's PCA matrix. Pass pca=PATH."
+        )
+    if isinstance(model, Network):
+        if cost is not None or input_shape is not None:
+            raise ValueError("kann.save: a loaded network keeps its own cost and input shape.")
+        data = encode(model.graph, model.weights())
+    else:
+        data = encode(*convert(model, input_shape, cost or "mse"))
+    if matrix is not None and pca is not None:
+        write_atomically(Path(pca), compressed(encode_pca(np.asarray(matrix[...]))))
+    write_atomically(Path(path), compressed(data) if Path(path).suffix == ".zst" else data)
+
+
+def _read(source: File | bytes, max_bytes: int) -> bytes:
+    if not isinstance(source, bytes):
+        if (size := Path(source).stat().st_size) > max_bytes:
+            raise FormatError(f"it has {size} bytes, and the limit is {max_bytes}")
+        source = Path(source).read_bytes()
+    return decompressed(source, max_bytes)
+
+
+def _check_pca(graph: Graph, shape: Shape) -> None:
+    inputs = graph.shapes[graph.find(Role.INPUT, None)][1:]
+    if len(shape) != 2 or inputs != shape[:1]:
+        raise ValueError(
+            f"kann.load: the PCA matrix has shape {shape}, but needs one row for each of the "
+            f"network's inputs, which have shape {inputs}."
+        )
