@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
+from jax.sharding import PartitionSpec as P
 
 from functional_nn import ops
 from tests.ops.table import families, run_once
@@ -168,6 +169,18 @@ class Trial:
         second = self.differences(self.operands, self.inputs, stencil)
         self.check_projection("second derivative", curvature, second, 2)
 
+    def check_types_in_shard_map(self, pairs):
+        """Traces the gradients with the first operand varying over shards, the rest replicated."""
+
+        def shard(firsts, rest):
+            function, point = self.as_function(self.call, [firsts[0], *rest])
+            results, pullback, _ = jax.vjp(function, point, has_aux=True)
+            return jax.tree.map(lambda dx: dx[None], pullback(results))
+
+        mesh = jax.sharding.Mesh(jax.devices()[:1], ("batch",))
+        mapped = jax.shard_map(shard, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
+        jax.eval_shape(mapped, pairs[0], self.operands[1:])
+
     def check_rule_is_used(self):
         def linear_part(operands):
             function, point = self.as_function(self.call, operands)
@@ -206,6 +219,7 @@ def test_values_and_derivatives(case):
     if forward_mode:
         first.check_forward_mode(*forward_mode)
         first.check_rule_is_used()
+        first.check_types_in_shard_map(pairs)
 
 
 @each_case
