@@ -40,7 +40,7 @@ def predict(options: Namespace) -> None:
     """Print a trained model's predictions, one a line."""
     from functional_nn import training
 
-    run = training.load(options.model)
+    run = _open(options)
     known = typing.get_type_hints(run.task.predict, include_extras=True)
     known = {name: known[name] for name in run.task.predict.__kwdefaults__ or ()}
     settings = {}
@@ -55,9 +55,20 @@ def predict(options: Namespace) -> None:
 
 def summary(options: Namespace) -> None:
     """Print a trained model's task, layers and results."""
+    if options.model.is_file():
+        from functional_nn import kann
+
+        print(kann.load(options.model, pca=options.pca).summary())
+    else:
+        print(_open(options).summary())
+
+
+def export(options: Namespace) -> None:
+    """Write a trained model as StableHLO or as a KANN file, and describe its input and output."""
     from functional_nn import training
 
-    print(training.load(options.model).summary())
+    description = training.export(_open(options), options.file, overwrite=options.overwrite)
+    print(json.dumps(description, indent=2))
 
 
 def configs(options: Namespace) -> None:
@@ -66,3 +77,14 @@ def configs(options: Namespace) -> None:
 
     for name, path in training.shipped_configs().items():
         print(f"{name:24}{path.read_text().partition(chr(10))[0].lstrip('# ')}")
+
+
+def _open(options: Namespace) -> typing.Any:
+    """The run in a folder, or a KANN or rspamd model in a file."""
+    from functional_nn import training
+
+    if options.model.is_file():
+        return training.load_kann(options.model, pca=options.pca)
+    if options.pca:
+        raise ValueError(f"--pca goes with a model file, and {options.model} is not one.")
+    return training.load(options.model)

@@ -21,6 +21,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         subparser.set_defaults(command=function)
         return subparser
 
+    def command_on_model(function: commands.Command) -> argparse.ArgumentParser:
+        subparser = command(function)
+        subparser.add_argument(
+            "model", metavar="MODEL", type=Path, help="a run's folder, or a KANN or rspamd file"
+        )
+        subparser.add_argument("--pca", metavar="FILE", type=Path, help="rspamd's PCA matrix")
+        return subparser
+
     train = command(commands.train)
     train.add_argument(
         "config",
@@ -47,8 +55,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "inputs", metavar="INPUT", nargs="*", help="labelled data (default: the run's test split)"
     )
 
-    predict = command(commands.predict)
-    predict.add_argument("model", metavar="DIR", type=Path, help="a run's folder")
+    predict = command_on_model(commands.predict)
     predict.add_argument(
         "inputs", metavar="INPUT", nargs="*", help="files or folders like those it was trained on"
     )
@@ -56,8 +63,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--set", metavar="KEY=VALUE", action="append", default=[], help="an option of the task"
     )
 
-    summary = command(commands.summary)
-    summary.add_argument("model", metavar="DIR", type=Path, help="a run's folder")
+    command_on_model(commands.summary)
+
+    export = command_on_model(commands.export)
+    export.add_argument(
+        "file", metavar="FILE", type=Path, help="KANN if it ends in .kan or .zst, else StableHLO"
+    )
+    export.add_argument("--overwrite", action="store_true", help="replace a file that exists")
 
     command(commands.configs)
     return parser, subparsers.choices

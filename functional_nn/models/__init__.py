@@ -6,6 +6,7 @@ from functional_nn.models._character_rnn import CharacterRNN, sample_symbols
 from functional_nn.models._cnn import CNN
 from functional_nn.models._gru_translator import GRUTranslator
 from functional_nn.models._mlp import MLP
+from functional_nn.models._pretrained import pretrained_resnet
 from functional_nn.models._resnet import ResNet
 from functional_nn.models._squeezenet import SqueezeNet
 from functional_nn.models._transformer import Transformer
@@ -23,5 +24,6 @@ __all__ = [
     "Transformer",
     "TreeLSTM",
     "beam_search",
+    "pretrained_resnet",
     "sample_symbols",
 ]

@@ -2,7 +2,9 @@
 
 from functional_nn.training import (
     _array_data,
+    _kann,
     _networks,
+    _pretrained,
     _reconstruction,
     _supervised,
     _text,
@@ -17,6 +19,7 @@ DATA: list[type[DataConfig]] = [
     _text.TextData,
     _trees.TreeData,
     _translation.ParallelData,
+    _kann.KannData,
 ]
 
 MODELS: list[type[ModelConfig]] = [
@@ -30,6 +33,8 @@ MODELS: list[type[ModelConfig]] = [
     _trees.TreeLSTMConfig,
     _translation.GRUTranslatorConfig,
     _translation.TransformerConfig,
+    _pretrained.PretrainedResNetConfig,
+    _kann.KannConfig,
     _networks.ModuleConfig,
 ]
 
@@ -40,4 +45,5 @@ TASKS: list[type[Task]] = [
     _text.NextCharacter,
     _trees.TreeLabelling,
     _translation.Translation,
+    _kann.KannTask,
 ]

@@ -1,0 +1,77 @@
+"""Pretrained ResNet-18 on 224 x 224 images, beside PyTorch.
+
+python -m benchmarks.resnet_inference
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
+from torch.nn import functional
+
+from benchmarks.timing import race
+from functional_nn import cli, models
+
+
+def torch_resnet(
+    path: str | Path, layout: torch.memory_format = torch.contiguous_format
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The operators that timm's and torchvision's modules run, on the weights in ``path``."""
+    weights = {
+        name: x.contiguous(memory_format=layout) if x.ndim == 4 else x
+        for name, x in safetensors.torch.load_file(path).items()
+    }
+    blocks = sorted(name.removesuffix(".conv2.weight") for name in weights if "conv2" in name)
+
+    def unit(x: torch.Tensor, conv: str, norm: str, stride: int) -> torch.Tensor:
+        kernel = weights[f"{conv}.weight"]
+        y = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        parts = ("running_mean", "running_var", "weight", "bias")
+        return functional.batch_norm(y, *(weights[f"{norm}.{part}"] for part in parts))
+
+    @torch.inference_mode()
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        x = functional.max_pool2d(unit(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
+        for block in blocks:
+            shrinks = f"{block}.downsample.0.weight" in weights
+            y = unit(x, f"{block}.conv1", f"{block}.bn1", 1 + shrinks).relu_()
+            if shrinks:
+                x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
+            x = unit(y, f"{block}.conv2", f"{block}.bn2", 1).add_(x).relu_()
+        return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+    return forward
+
+
+def main() -> None:
+    cli.tune_allocator()
+    path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    leaves, structure = jax.tree.flatten(models.pretrained_resnet(path))
+    ours = partial(jax.jit(lambda leaves, x: structure.unflatten(leaves)(x)), leaves)
+    first, last = torch_resnet(path), torch_resnet(path, torch.channels_last)
+
+    print(
+        "| Batch | Ours (ms) | PyTorch | PyTorch, channels last | Speed-up | Largest difference |"
+    )
+    print("| --- | --- | --- | --- | --- | --- |")
+    for batch in (1, 32):
+        images = np.random.default_rng(0).normal(size=(batch, 224, 224, 3)).astype(np.float32)
+        x, strided = jax.device_put(images), torch.tensor(images).permute(0, 3, 1, 2)
+        contestants = {
+            "ours": lambda x=x: ours(x).block_until_ready(),
+            "first": partial(first, strided.contiguous()),
+            "last": partial(last, strided),
+        }
+        mine, *peers = race(contestants, rounds=3, seconds=0.3).values()
+        difference = np.abs(np.asarray(ours(x)) - last(strided).numpy()).max()
+        cells = [f"{time:.1f}" for time in (mine, *peers)]
+        print(f"| {batch} | {' | '.join(cells)} | {min(peers) / mine:.2f}x | {difference:.0e} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Writes a trained run in a form that runs without this package."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from functional_nn import kann
+from functional_nn._atomic import write_atomically
+from functional_nn.data import Columns
+from functional_nn.data._columns import NumberColumn
+from functional_nn.kann._conversion import Affine
+from functional_nn.training._run import Run
+from functional_nn.training._supervised import ArrayTask, Classification, Regression
+from functional_nn.training._task import Task
+from functional_nn.training._text import NextCharacter
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_KANN_SUFFIXES = (".kan", ".zst")
+
+
+def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+    """Writes the model with its scaling, and returns a description of its input and output.
+
+    Args:
+        run: A trained run.
+        path: The file to write. It is a KANN model if it ends in ``.kan`` or ``.zst``, and
+            otherwise serialised StableHLO for any batch size, which `jax.export.deserialize` opens.
+        overwrite: Whether to replace a file that exists.
+    """
+    path, task = Path(path), run.task
+    pca = path.with_name(f"{path.name}.pca")
+    is_kann = path.suffix.lower() in _KANN_SUFFIXES
+    has_pca = is_kann and isinstance(run.model, kann.Network) and run.model.pca is not None
+    for file in (path, pca) if has_pca else (path,):
+        if file.exists() and not overwrite:
+            raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
+    if not is_kann:
+        description = _write_stablehlo(run, path)
+    elif isinstance(run.model, kann.Network):
+        kann.save(run.model, path, pca=pca if has_pca else None)
+        description = {"format": "kann"} | ({"pca": str(pca)} if has_pca else {})
+    else:
+        description = _write_kann(run, path)
+    return {"file": str(path)} | description | _names(task)
+
+
+def _write_stablehlo(run: Run, path: Path) -> dict[str, Any]:
+    try:
+        signature = run.task.signature(*jax.export.symbolic_shape("batch"))
+    except NotImplementedError:
+        raise ValueError(f"A {_kind(run.task)} run has no single function to export.") from None
+    if isinstance(run.model, kann.Network) and signature[0].ndim == 1:
+        raise ValueError("A recurrent model file has no sequence length to export it with.")
+    function = jax.jit(partial(_from_raw_values, run))
+    exported = jax.export.export(function, platforms=_PLATFORMS)(*signature)
+    write_atomically(path, bytes(exported.serialize()))
+    return {
+        "format": "stablehlo",
+        "input": exported.in_avals[0].str_short(),
+        "output": exported.out_avals[0].str_short(),
+        "values": "logits" if isinstance(run.task, Classification | NextCharacter) else "estimates",
+    }
+
+
+def _from_raw_values(run: Run, x: Array) -> Any:
+    task = run.task
+    if isinstance(task, ArrayTask) and isinstance(task.inputs, Columns):
+        mean, scale = _scaling(task)
+        x = (x - mean) / scale
+    return task.forward(run.model, x)
+
+
+def _write_kann(run: Run, path: Path) -> dict[str, Any]:
+    task, steps, shape = run.task, [run.model], None
+    if isinstance(task, ArrayTask):
+        (mean, scale), shape = _scaling(task), task.input_shape
+        steps = [Affine(shift=-mean), Affine(scale=1 / scale), *steps]
+    if isinstance(task, Regression):
+        steps.append(Affine(scale=task.scale, shift=task.mean))
+    is_classifier = isinstance(task, Classification | NextCharacter)
+    kann.save(steps, path, input_shape=shape, cost="ce_multi" if is_classifier else "mse")
+    network = kann.load(path)
+    return {
+        "format": "kann",
+        "input": ["time"] * network.is_recurrent + ["batch", *network.input_shape],
+        "values": "probabilities" if is_classifier else "estimates",
+    }
+
+
+def _scaling(task: ArrayTask) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and scale that standardise the last axis."""
+    if isinstance(task.inputs, Columns):
+        _, mean, scale = zip(*_features(task.inputs), strict=True)
+    else:
+        mean, scale = tuple(task.inputs.mean or [0]), tuple(task.inputs.scale or [1])
+    return np.array(mean, np.float32), np.array(scale, np.float32)
+
+
+def _features(columns: Columns) -> list[tuple[str, float, float]]:
+    """Each feature's name, mean and scale."""
+    features = []
+    for column in columns.features:
+        if isinstance(column, NumberColumn):
+            features.append((column.name, column.mean, column.scale))
+            if column.flags_missing:
+                features.append((f"{column.name} is missing (then give {column.mean:.7g})", 0, 1))
+        else:
+            features += [(f"{column.name} = {category}", 0, 1) for category in column.categories]
+    return features
+
+
+def _names(task: Task) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    if isinstance(task, ArrayTask) and isinstance(task.inputs, Columns):
+        names["features"] = [name for name, _, _ in _features(task.inputs)]
+    if isinstance(task, Classification):
+        names["classes"] = task.classes
+    if isinstance(task, NextCharacter):
+        symbols = task.vocabulary.encode(task.alphabet).tolist()
+        names["symbols"] = dict(zip(task.alphabet, symbols, strict=True))
+    return names
+
+
+def _kind(task: Task) -> str:
+    return str(task.__struct_config__.tag)
