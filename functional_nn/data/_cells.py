@@ -1,6 +1,7 @@
 """What the text in a table's cell means: a number in some spelling, a category, or nothing."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Literal
 
@@ -13,6 +14,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 _MISSING_NUMBER = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none"}
 
 _ORNAMENTS = re.compile("[\\s$€£¥'\N{RIGHT SINGLE QUOTATION MARK}]")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _NUMBER = re.compile(r"[-+]?(inf|infinity|[.,]?\d[\d.,]*(e[-+]?\d+)?)%?")
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?%?"),
@@ -22,15 +24,16 @@ _GROUPED = {
 
 def category_key(cell: str) -> str:
     """Equal for cells that name the same category. Short codes, as in "Aa", keep their case."""
-    folded = " ".join(cell.split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    folded = text.casefold()
     if folded in MISSING:
         return ""
-    return folded if len(folded) > 2 or folded == "no" else cell
+    return folded.removesuffix(".") if len(folded) > 2 or folded == "no" else text
 
 
 def _plain(cell: str) -> str:
     """Without currency signs or spaces, and with an accountant's (1) as -1."""
-    text = _ORNAMENTS.sub("", cell).replace("\N{MINUS SIGN}", "-").lower()
+    text = _ORNAMENTS.sub("", cell.translate(_FULL_WIDTH)).replace("\N{MINUS SIGN}", "-").lower()
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
 
 

@@ -59,8 +59,11 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind"):
 
     features: list[NumberColumn | TextColumn]
     target: str
+    text_target: bool = False
     # Every column of a training file that had no header, so that others match by position.
     positions: list[str] | None = None
+    # Columns in which there was nothing to learn.
+    unused: list[str] = msgspec.field(default_factory=list)
 
     @classmethod
     def learn(
@@ -86,7 +89,9 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind"):
                 features.append(TextColumn(name, common))
         if not features:
             raise ValueError(f"{table.path} has no column to learn from beside {target!r}.")
-        return cls(features, target, None if table.has_header else table.names)
+        unused = [name for name in names if name not in {column.name for column in features}]
+        positions = None if table.has_header else table.names
+        return cls(features, target, target in text, positions, unused)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,7 +103,7 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind"):
         if not isinstance(source, str | Path):
             return _table_from_columns(source)
         if self.positions is None:
-            names = [column.name for column in self.features]
+            names = [self.target, *(column.name for column in self.features)]
             return read_table(Path(source), header=True, expect=names)
         table = read_table(Path(source), header=False)
         for names in (self.positions, [name for name in self.positions if name != self.target]):

@@ -16,7 +16,7 @@ from functional_nn.data._binary import SPLIT_NAMES
 from functional_nn.data._download import cache_folder
 from functional_nn.data._examples import Examples
 
-IMAGE_SUFFIXES = frozenset([".bmp", ".gif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"])
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Pillow would otherwise try every format that it knows, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _DEFAULT_LONGEST_SIDE = 64

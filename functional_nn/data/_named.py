@@ -114,4 +114,4 @@ def _cifar10() -> dict[str, Examples]:
     copies = {split: find_local(f"cifar10-jpeg/{split}.tar.xz") for split in ("train", "test")}
     if find_local(_CIFAR.name) or not all(copies.values()):
         return read_arrays(fetch(*_CIFAR))
-    return {split: [*read_arrays(path).values()][0] for split, path in copies.items() if path}
+    return {split: read_arrays(path).popitem()[1] for split, path in copies.items() if path}

@@ -13,10 +13,10 @@ from functional_nn.data._table import Table
 _MAX_GUESSED_CLASSES = 20
 
 
-def with_target(table: Table, name: str) -> Table:
+def with_target(table: Table, name: str, *, as_text: bool = False) -> Table:
     """The rows whose cell in column ``name`` is not missing."""
     cells = table.column(name)
-    if is_numeric_column(cells):
+    if not as_text and is_numeric_column(cells):
         present = ~np.isnan(table.numbers(name))
     else:
         present = np.array([bool(category_key(cell)) for cell in cells.tolist()])
@@ -25,10 +25,10 @@ def with_target(table: Table, name: str) -> Table:
     return table if present.all() else table.rows(np.flatnonzero(present))
 
 
-def table_labels(table: Table, name: str) -> np.ndarray:
+def table_labels(table: Table, name: str, *, as_text: bool = False) -> np.ndarray:
     """A column as numbers if it holds them, and otherwise as text in its commonest spellings."""
     cells = table.column(name)
-    if is_numeric_column(cells):
+    if not as_text and is_numeric_column(cells):
         return table.numbers(name)
     counts, spellings = Counter(cells.tolist()), dict[str, str]()
     for cell, _ in counts.most_common():
@@ -38,7 +38,7 @@ def table_labels(table: Table, name: str) -> np.ndarray:
 
 
 def are_classes(y: np.ndarray) -> bool:
-    """Whether targets look like labels: text, one-hot rows, or a few whole numbers that count off."""
+    """Whether targets look like labels: text, one-hot rows, or whole numbers that count off."""
     y = _labels(y)
     if y.ndim > 1 or y.dtype.kind not in "iuf":
         return y.ndim == 1

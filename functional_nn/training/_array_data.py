@@ -133,34 +133,35 @@ class TableData(_LabelledData, frozen=True, tag="table"):
             raise ValueError('data.task = "reconstruction" takes images or arrays, not a table.')
         table = data.read_table(path, header=self.header)
         target = _column_name(table, -1 if self.target is None else self.target)
-        table = data.with_target(table, target)
-        read_targets = data.Table.numbers if self.task == "regression" else data.table_labels
+        text = [_column_name(table, column) for column in self.text_columns]
+        as_text = target in text
 
         def targets_only(table: data.Table) -> Examples:
-            return Examples(str(table.path), np.zeros((len(table), 1)), read_targets(table, target))
+            y = data.table_labels(table, target, as_text=as_text)
+            return Examples(str(table.path), np.zeros((len(table), 1)), y)
 
-        # The rows are split before any feature is encoded, since only training rows may teach.
-        layout = Columns([], target, None if table.has_header else table.names)
-        tables = {"train": table} | {
-            split: data.with_target(layout.open(own_path), target)
-            for split, own_path in self.held_out_paths().items()
+        layout = Columns([], target, as_text, None if table.has_header else table.names)
+        tables = {split: layout.open(file) for split, file in self.held_out_paths().items()}
+        tables = {
+            split: data.with_target(part, target, as_text=as_text)
+            for split, part in (tables | {"train": table}).items()
         }
+        # The rows are split before any feature is encoded, since only training rows may teach.
         labelled = {split: targets_only(part) for split, part in tables.items()}
         problem = self.problem(labelled["train"], saved)
         rows = self.divide(labelled, problem, seed)
-        task = saved or self.new_task(problem, self._columns(table, target, rows["train"][1]), rows)
+        task = saved
+        if task is None:
+            left_out = {target, *(_column_name(table, column) for column in self.ignore)}
+            names = [name for name in table.names if name not in left_out]
+            columns = Columns.learn(tables["train"], rows["train"][1], names, text, target)
+            task = self.new_task(problem, columns, rows)
         encoded = {split: task.table_examples(part) for split, part in tables.items()}
         sources = {}
         for split, (_, own_rows) in rows.items():
             examples = encoded.get(split, encoded["train"])
             sources[split] = ArraySource(examples, own_rows, task.targets(examples))
         return task, Splits(**sources)
-
-    def _columns(self, table: data.Table, target: str, rows: np.ndarray) -> Columns:
-        left_out = {target, *(_column_name(table, column) for column in self.ignore)}
-        names = [name for name in table.names if name not in left_out]
-        text = [_column_name(table, column) for column in self.text_columns]
-        return Columns.learn(table, rows, names, text, target)
 
 
 def _column_name(table: data.Table, column: str | int) -> str:

@@ -159,8 +159,10 @@ def _key_types(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _convert(key: str, value: Any, annotation: Any) -> Any:
-    if typing.get_origin(annotation) is typing.Literal:
-        choices = typing.get_args(annotation)
+    is_optional = typing.get_args(annotation)[1:] == (type(None),)
+    required = typing.get_args(annotation)[0] if is_optional else annotation
+    if typing.get_origin(required) is typing.Literal:
+        choices = typing.get_args(required)
         value = value.strip().lower() if isinstance(value, str) else value
         if value not in choices:
             raise ValueError(f"{key} = {value!r}: choose from {', '.join(map(str, choices))}.")
@@ -183,6 +185,7 @@ def _nearest(key: str, valid: Iterable[str]) -> str:
     def likeness(other: str) -> float:
         whole = difflib.SequenceMatcher(None, key, other).ratio()
         last = difflib.SequenceMatcher(None, key.split(".")[-1], other.split(".")[-1]).ratio()
-        return whole + 2 * last
+        initials = "".join(word[0] for word in other.split(".")[-1].split("_") if word)
+        return whole + 2 * max(last, key.split(".")[-1] == initials)
 
     return max(valid, key=likeness)

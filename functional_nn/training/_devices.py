@@ -48,7 +48,7 @@ class Devices:
         }
 
     def jit(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> Any:
-        """Compiles ``function(state, batch)`` as ``(state, batch, size)``; results are replicated."""
+        """Compiles ``function(state, batch)`` to take ``size`` too, replicating results."""
 
         def call(state: Any, batch: dict[str, Any], size: int) -> Any:
             # Rows that only even out the devices must not reach batch statistics.

@@ -110,7 +110,7 @@ class ModuleConfig(ModelConfig, frozen=True, tag="module"):
     """
 
     name: Annotated[str, msgspec.Meta(pattern=r"^\w+(\.\w+)*:\w+$")]
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def build(self, task: Task, rngs: nnx.Rngs) -> nnx.Module:
         module, _, attribute = self.name.partition(":")

@@ -15,6 +15,7 @@ from functional_nn.training._devices import Devices
 from functional_nn.training._display import describe_metrics
 from functional_nn.training._flat import FlatModel, to_host
 from functional_nn.training._folder import CONFIG, RESULT, TASK, WEIGHTS
+from functional_nn.training._initial import abstract_model
 from functional_nn.training._saved import check_fit, decode_arrays, decode_task
 from functional_nn.training._step import Evaluator
 from functional_nn.training._task import Task
@@ -69,7 +70,7 @@ class Run:
                 shapes = ", ".join(f"{name} {list(shape)}" for name, shape in own.items())
                 count = sum(map(math.prod, own.values()))
                 rows.append((path, type(module).__name__, count, shapes))
-        rows.sort(key=lambda row: [str(part).zfill(9) for part in row[0]])
+        rows.sort(key=lambda row: [(isinstance(part, str), part) for part in row[0]])
         names = [".".join(map(str, row[0])) or "model" for row in rows]
         width = max(map(len, names), default=0)
         total = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.model, nnx.Param)))
@@ -101,8 +102,7 @@ def load(folder: str | Path, model: nnx.Module | None = None) -> Run:
             raise ValueError(
                 f"The model in {folder} was given from Python. Open it with load(folder, model)."
             )
-        section = config.model.stored(folder)
-        model = nnx.eval_shape(lambda: section.build(task, nnx.Rngs(0)))
+        model = abstract_model(config.model.stored(folder), task)
     flat = FlatModel(model)
     graph, state = nnx.split(model)
     needed = jax.eval_shape(lambda state: flat.arrays(nnx.merge(graph, state)), state)

@@ -28,13 +28,16 @@ class ArrayTask(Task, frozen=True):
         """The shape of one example, as the model sees it."""
         return self.inputs.shape
 
+    def describe(self) -> str:
+        if not isinstance(self.inputs, Columns):
+            return Task.describe(self)
+        unused = ", ".join(map(repr, self.inputs.unused))
+        aside = f" (without {unused}, where no value repeats)" if unused else ""
+        return f"{Task.describe(self)} of {self.inputs.target!r}{aside}"
+
     def targets(self, examples: Examples) -> np.ndarray | None:
         """What the model should give for each of ``examples``."""
         return None
-
-    def table_targets(self, table: data.Table, name: str) -> np.ndarray:
-        """The column ``name``, as the ``y`` of :class:`Examples`."""
-        return table.numbers(name)
 
     def forward(self, model: Any, *inputs: Array) -> Any:
         return model(self.inputs.normalize(*inputs))
@@ -45,8 +48,8 @@ class ArrayTask(Task, frozen=True):
     def table_examples(self, table: data.Table) -> Examples:
         """The rows of a table that have a target."""
         assert isinstance(self.inputs, Columns)
-        table = data.with_target(table, self.inputs.target)
-        y = self.table_targets(table, self.inputs.target)
+        table = data.with_target(table, self.inputs.target, as_text=self.inputs.text_target)
+        y = data.table_labels(table, self.inputs.target, as_text=self.inputs.text_target)
         return Examples(str(table.path), self.inputs.encode(table), y)
 
     def read(self, *paths: Path) -> Source:
@@ -116,14 +119,10 @@ class Classification(ArrayTask, frozen=True, tag="classification"):
         return len(self.classes)
 
     def describe(self) -> str:
-        column = f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
-        return f"Classification{column} into {self.outputs} classes"
+        return f"{ArrayTask.describe(self)} into {self.outputs} classes"
 
     def targets(self, examples: Examples) -> np.ndarray:
         return data.class_numbers(examples, self.classes)
-
-    def table_targets(self, table: data.Table, name: str) -> np.ndarray:
-        return data.table_labels(table, name)
 
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
@@ -182,10 +181,6 @@ class Regression(ArrayTask, frozen=True, tag="regression"):
     def outputs(self) -> int:
         """How many values the model gives per example."""
         return len(self.mean)
-
-    def describe(self) -> str:
-        column = f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
-        return f"Regression{column}"
 
     def targets(self, examples: Examples) -> np.ndarray:
         values = data.target_values(examples)

@@ -63,7 +63,11 @@ def train(
         raise ValueError(f"The config has no [{'data' if data is None else 'model'}] section.")
 
     def build(task: Task, resumed: bool) -> nnx.Module:
-        return initial_model(section.stored(folder) if resumed else section, task, seed, resumed)
+        if resumed:
+            return initial_model(section.stored(folder), task, seed)
+        model = initial_model(section, task, seed)
+        section.start(model)
+        return model
 
     return _train(settings, lambda saved: data.prepare(seed, saved), build, folder, resume, quiet)
 
