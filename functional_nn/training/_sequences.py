@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from functional_nn import ops
-from functional_nn.data import Source, plan_epoch, split_rows
-from functional_nn.training._flat import jit_model
+from functional_nn.data import Batch, Source, plan_epoch, split_rows
 from functional_nn.training._task import DataConfig, Fraction, Measure, Positive
 
 Example = TypeVar("Example")
@@ -69,16 +67,13 @@ def token_accuracy(logits: Array, labels: Array, ignored: int) -> Measure:
     return ((logits.argmax(-1) == labels) & counted).sum(1), counted.sum(1)
 
 
-def map_examples(
-    function: Callable[[Any, dict[str, Array]], Array], model: nnx.Module, source: Source
-) -> Sequence[np.ndarray]:
-    """The rows of ``function(model, batch)``, compiled, in the order of ``source``."""
-    compiled = jit_model(function, model)
+def map_examples(function: Callable[[Batch], Array], source: Source) -> list[np.ndarray]:
+    """The rows of ``function(batch)``, in the order of ``source``."""
     results: dict[int, np.ndarray] = {}
     for slot in plan_epoch(source, _PREDICTION_BATCH_SIZE):
-        # A few examples are not padded to a whole batch; others share one program per bucket.
-        slot = slot._replace(size=min(slot.size, len(source)))
-        outputs = np.asarray(compiled(slot.load(source)))
+        # A few examples are padded to a power of two, not to a whole batch.
+        slot = slot._replace(size=min(slot.size, 1 << (len(source) - 1).bit_length()))
+        outputs = np.asarray(function(slot.load(source)))
         results.update(zip(slot.rows.tolist(), outputs, strict=False))
     return [results[row] for row in range(len(source))]
 

@@ -19,12 +19,13 @@ from functional_nn.data import Source, Splits, read_text
 from functional_nn.data._characters import TextWindows, fetch_shakespeare
 from functional_nn.data._vocabulary import NO_LABEL, Vocabulary
 from functional_nn.models import CharacterRNN, sample_symbols
-from functional_nn.training._flat import jit_model
 from functional_nn.training._sequences import check_has_data, token_accuracy, token_loss
 from functional_nn.training._task import DataConfig, Fraction, Measure, ModelConfig, Positive, Task
 
 # Each window starts from the initial state, so longer ones come closer to reading the text whole.
 _EVALUATION_JOIN = 8
+
+_sample = nnx.jit(partial(sample_symbols, banned=Vocabulary.UNKNOWN))
 
 
 class NextCharacter(Task, frozen=True, tag="text"):
@@ -84,9 +85,8 @@ class NextCharacter(Task, frozen=True, tag="text"):
         if unknown := set(prompt) - set(self.alphabet):
             raise ValueError(f"The prompt has {min(unknown)!r}, which the training text did not.")
         opening = prompt or ("\n" if "\n" in self.alphabet else self.alphabet[0])
-        sample = jit_model(partial(sample_symbols, banned=Vocabulary.UNKNOWN), model)
         keys = jax.random.split(jax.random.key(seed), length)
-        symbols = sample(self.vocabulary.encode(opening), keys, temperature)
+        symbols = _sample(model, self.vocabulary.encode(opening), keys, temperature)
         return prompt + "".join(self.vocabulary.decode(symbols.tolist()))
 
     def format(self, predictions: str) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """Translation: training on parallel text, beam search and BLEU."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -100,6 +101,8 @@ class Translation(Task, frozen=True, tag="translation"):
         """
         if not hasattr(model, "start_decoding"):
             raise TypeError("To translate, a model needs start_decoding(source, max_length).")
+        if not math.isfinite(length_penalty):
+            raise ValueError(f"length_penalty={length_penalty} must be finite.")
         if paths := as_paths(inputs):
             sentences = [sentence for path in paths for sentence in read_sentences(path)]
         else:
@@ -109,23 +112,29 @@ class Translation(Task, frozen=True, tag="translation"):
     def _translate(
         self, model: Any, sentences: Sequence[Sentence], beam_size: int, length_penalty: float
     ) -> list[str]:
-        def search(model: Any, batch: Mapping[str, Array]) -> Array:
-            source = batch["source"]
-            max_length = _longest_translation(source.shape[1])
-            return beam_search(
-                *model.start_decoding(source, max_length),
-                _longest_translation((source != Subwords.PAD).sum(1)),
-                max_length=max_length,
-                start=Subwords.START,
-                end=Subwords.END,
-                beam_size=beam_size,
-                length_penalty=length_penalty,
-            ).tokens
-
         # From the source alone, so that no reference's length can reach the search.
         filled = SentenceSource(self.vocabulary, source=[each for each in sentences if each.text])
-        found = map(self.vocabulary.decode, map_examples(search, model, filled))
+        pieces = map_examples(
+            lambda batch: _search(model, batch["source"], beam_size, length_penalty), filled
+        )
+        found = map(self.vocabulary.decode, pieces)
         return [next(found) if sentence.text else "" for sentence in sentences]
+
+
+@nnx.jit(static_argnums=(2, 3))
+def _search(model: Any, source: Array, beam_size: int, length_penalty: float) -> Array:
+    max_length = _longest_translation(source.shape[1])
+    step, cache = model.start_decoding(source, max_length)
+    return beam_search(
+        step,
+        cache,
+        _longest_translation((source != Subwords.PAD).sum(1)),
+        max_length=max_length,
+        start=Subwords.START,
+        end=Subwords.END,
+        beam_size=beam_size,
+        length_penalty=length_penalty,
+    ).tokens
 
 
 def _longest_translation(source_length: Any) -> Any:

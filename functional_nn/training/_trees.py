@@ -1,7 +1,7 @@
 """Classifying the nodes of trees."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -88,7 +88,7 @@ class TreeLabelling(Task, frozen=True, tag="trees"):
             source = self.read(*paths)
         else:
             source = self.source(parse_trees("\n".join(inputs[0]), "the list of trees"))
-        roots = map_examples(lambda m, batch: _at_root(_logits(m, batch), batch), model, source)
+        roots = map_examples(partial(_root_logits, model), source)
         return [self.classes[np.argmax(logits)] for logits in roots]
 
 
@@ -98,6 +98,11 @@ def _logits(model: Any, batch: Mapping[str, Array]) -> Array:
 
 def _at_root(x: Array, batch: Mapping[str, Array]) -> Array:
     return x[jnp.arange(len(x)), batch["root"]]
+
+
+@nnx.jit
+def _root_logits(model: Any, batch: Mapping[str, Array]) -> Array:
+    return _at_root(_logits(model, batch), batch)
 
 
 def _read_trees(path: Path) -> list[Tree]:

@@ -7,10 +7,9 @@ import pytest
 
 from functional_nn import training
 from functional_nn.cli import main
-from functional_nn.training._config_file import read_config
 
 NUMBERS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four"}
-QUICK = {"optimizer.learning_rate": 0.02, "data.validation": 0.0}
+QUICK = {"optimizer.learning_rate": 0.02, "data.validation": 0.0, "train.eval_every": 10**6}
 
 
 def train(name, folder, settings):
@@ -51,7 +50,7 @@ def test_tree_lstm_learns_negation(tmp_path, capsys):
     path = tmp_path / "trees.txt"
     path.write_text("\n".join(lines * 20))
     sizes = {"model.hidden": 12, "model.embedding": 8, "model.dropout": 0.1, "data.buckets": 1}
-    steps = {"train.epochs": 25, "train.batch_size": 4}
+    steps = {"train.epochs": 12, "train.batch_size": 8}
     run = train("sst_tree_lstm", tmp_path, {"data.path": str(path), **sizes, **steps})
     assert run.result["test"]["root_accuracy"] == 1
     path.write_text("(_ NOT (_ good))\n(_ good)\n(_ not (_ not bad))\n")
@@ -79,16 +78,14 @@ def test_translators_learn_to_translate(name, sizes, tmp_path):
     assert run.result["test"]["bleu"] > 95
     assert run.result["test"]["loss"] < math.log(1.5)
     assert len((run.folder / "translations.txt").read_text().splitlines()) == 20
-    if name == "multi30k_gru":
-        translated = training.load(run.folder).predict(
-            ["vier eins  drei", "", "zwei drei eins vier"]
-        )
-        assert translated == ["four one three", "", "two three one four"]
+    lines = ["vier eins  drei", "", "zwei drei eins vier"] * 10
+    assert run.predict(lines) == ["four one three", "", "two three one four"] * 10
+    assert training.load(run.folder).task == run.task
 
 
 def test_the_end_of_a_text_is_held_out_and_teaches_the_alphabet_nothing(tmp_path):
     (tmp_path / "text.txt").write_text("a" * 40 + "b" * 47 + "c" * 3 + "d" * 10)
-    config = read_config("shakespeare_gru", {"data.path": str(tmp_path / "text.txt")})
+    config = training.read_config("shakespeare_gru", {"data.path": str(tmp_path / "text.txt")})
     task, splits = config.data.prepare(0)
     assert task.alphabet == "ab"
     assert [len(split.symbols) for split in splits] == [87, 3, 10]
@@ -98,6 +95,6 @@ def test_a_split_with_its_own_file_takes_nothing_from_training(tmp_path):
     (tmp_path / "train.txt").write_text("(0 a)\n(1 b)\n" * 10)
     (tmp_path / "test.txt").write_text("(1 c)\n" * 3)
     paths = {"data.path": str(tmp_path / "train.txt"), "data.test_path": str(tmp_path / "test.txt")}
-    task, splits = read_config("sst_tree_lstm", paths).data.prepare(0)
+    task, splits = training.read_config("sst_tree_lstm", paths).data.prepare(0)
     assert task.words == ["a", "b"]
     assert [len(split) for split in splits] == [19, 1, 3]
