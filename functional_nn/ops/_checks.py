@@ -46,9 +46,13 @@ def as_static_integers(op: str, value: Any, name: str) -> Shape:
     """One Python integer or a sequence of them, as a tuple. Symbolic sizes count as integers."""
     listed = value if isinstance(value, Sequence) else (value,)
     try:
-        return tuple(n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in listed)
+        return tuple(map(_as_size, listed))
     except TypeError:
         raise TypeError(f"{op}: {name}={value!r} must hold integers.") from None
+
+
+def _as_size(size: Any) -> Any:
+    return size if type(size) is int or jax.export.is_symbolic_dim(size) else operator.index(size)
 
 
 def normalize_axis(op: str, axis: int, ndim: int) -> int:
@@ -108,6 +112,11 @@ def check_broadcasts_to(op: str, x: Array, shape: Shape, name: str = "x") -> Non
         raise ValueError(f"{op}: {name} has shape {x.shape}, which does not broadcast to {shape}.")
 
 
+def any_traced(tree: Any) -> bool:
+    """Whether a pytree holds a value that is unknown until the compiled program runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def as_indices(
     op: str, indices: ArrayLike, size: int, name: str = "indices", *, ignore: int | None = None
 ) -> Array:
@@ -116,20 +125,19 @@ def as_indices(
     Only concrete values can be checked, so call this outside the compiled core. The core answers a
     traced bad index with NaN: see ``in_range`` and ``nan_unless``.
     """
-    if isinstance(indices, jax.core.Tracer) or (
-        isinstance(indices, Sequence)
-        and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(indices))
-    ):
+    listed = type(indices) in (list, tuple)
+    if any_traced(indices) if listed else isinstance(indices, jax.core.Tracer):
         array = as_integer(op, indices, name)
     else:
         values = np.asarray(indices)
-        if isinstance(indices, Sequence) and not values.size:
+        if listed and not values.size:
             values = values.astype(np.int32)  # NumPy makes an empty list floating-point.
         _check_integer(op, values.dtype, name)
-        checked = values if ignore is None else values[values != ignore]
-        if checked.size and (checked.min() < 0 or checked.max() >= size):
-            bad = checked[(checked < 0) | (checked >= size)][0]
-            raise IndexError(f"{op}: {name} holds {bad}, which is outside [0, {size}).")
+        flat = values.ravel() if ignore is None else values[values != ignore]
+        # For a few indices, argmin and argmax cost far less than min and max.
+        for extreme in (flat.item(flat.argmin()), flat.item(flat.argmax())) if flat.size else ():
+            if not 0 <= extreme < size:
+                raise IndexError(f"{op}: {name} holds {extreme}, which is outside [0, {size}).")
         array = indices if isinstance(indices, Array) else jnp.asarray(values)
     wide_enough = array.dtype.kind == "i" and array.dtype.itemsize >= 4
     return array if wide_enough else array.astype(int)

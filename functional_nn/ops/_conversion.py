@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from functional_nn.ops._checks import as_array, as_integer, check_choice, check_shape
+from functional_nn.ops._checks import any_traced, as_array, as_integer, check_choice, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
 
 
@@ -89,7 +89,7 @@ def quantize(
         [-3, 1, 127]
     """
     check_choice("quantize", kind, _STORAGE, "kind")
-    if not any(isinstance(each, jax.core.Tracer) for each in (scale, zero_point)):
+    if not any_traced((scale, zero_point)):
         concrete = np.asarray(scale), np.asarray(zero_point)
         if not _is_valid(kind, *concrete).all():
             raise ValueError(

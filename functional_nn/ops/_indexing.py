@@ -177,9 +177,10 @@ def _is_last(size: int, indices: Array) -> Array:
 
 @differentiable
 def _set_sparse(x: Array, indices: Array, updates: Array) -> Array:
-    places = jnp.where(_is_last(x.size, indices), indices, x.size)
-    y = x.ravel().at[places].set(updates, mode="drop").reshape(x.shape)
-    return nan_unless(in_range(indices, x.size).all(), y)
+    nearest = jnp.clip(indices, 0, x.size - 1)
+    places = jnp.where(_is_last(x.size, nearest), nearest, x.size)
+    updates = nan_unless(in_range(indices, x.size).all(), updates)
+    return x.ravel().at[places].set(updates, mode="drop").reshape(x.shape)
 
 
 def _set_sparse_fwd(x: Array, indices: Array, updates: Array) -> tuple[Array, Any]:

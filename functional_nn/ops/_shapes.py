@@ -216,7 +216,7 @@ def _concatenate(axis: int, parts: list[Array]) -> Array:
 
 _concatenate.defvjp(
     lambda axis, parts: (_concatenate(axis, parts), Static(tuple(x.shape[axis] for x in parts))),
-    lambda axis, sizes, dy: (_split(sizes.value, axis, dy),),
+    lambda axis, sizes, dy: (list(lax.split(dy, sizes.value, axis)),),
 )
 
 

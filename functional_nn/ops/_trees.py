@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, as_integer, check_shape, nan_unless
+from functional_nn.ops._checks import any_traced, as_array, as_integer, check_shape, nan_unless
 from functional_nn.ops._closures import (
     Closure,
     add_trees,
@@ -109,7 +109,7 @@ def _check_children(left: ArrayLike, right: ArrayLike) -> tuple[int, ...]:
     if not shape:
         raise ValueError(f"{_OP}: left has shape (), but needs an axis of nodes.")
     check_shape(_OP, arrays[1], shape, "right")
-    if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves((left, right))):
+    if any_traced((left, right)):
         return shape
     children = np.array([left, right], np.int64)
     if children.size and children.max() >= shape[-1]:

@@ -30,7 +30,8 @@ def set_sparse(x, indices, updates):
 def bad_indices(*updates):
     return [
         Rejects(Sample(normal(3), np.array([0, -1]), *updates), IndexError, "holds -1"),
-        Rejects(Sample(normal(3), np.array([3, 2**32]), *updates), IndexError, "holds 3"),
+        Rejects(Sample(normal(3), np.array([0, 3]), *updates), IndexError, "holds 3"),
+        Rejects(Sample(normal(3), np.array([0, 2**32]), *updates), IndexError, f"holds {2**32}"),
         Rejects(Sample(normal(3), normal(2), *updates), TypeError, "dtype float32"),
     ]
 
