@@ -1,0 +1,117 @@
+"""The command line in processes of its own: several devices, several processes, and being killed."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from functional_nn import training
+from tests.training import generated
+
+ROOT = Path(__file__).parents[2]
+EPOCHS = 12
+
+
+def start(*arguments, devices=1):
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment |= {"no_proxy": "127.0.0.1", "no_grpc_proxy": "127.0.0.1"}
+    command = [sys.executable, "train.py", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, **pipes)
+
+
+@pytest.fixture
+def start_pair():
+    started = []
+
+    def start_pair(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address = f"127.0.0.1:{server.getsockname()[1]}"
+        cluster = ("--coordinator", address, "--num-processes", 2, "--process-id")
+        started.extend(start(*arguments, *cluster, number) for number in range(2))
+        return started[-2:]
+
+    yield start_pair
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(process, status=0, timeout=240):
+    output = process.communicate(timeout=timeout)[0]
+    assert process.returncode == status, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """Batches of 9, which neither two devices nor four divide, with batch norm and dropout."""
+    table = generated.write_table(tmp_path_factory.mktemp("data") / "table.csv", rows=200)
+    settings = [*generated.normalised_settings(table), f"train.epochs={EPOCHS}"]
+    return [*settings, "train.batch_size=9", "optimizer.name=sgd", "train.keep_best=false"]
+
+
+@pytest.fixture(scope="module")
+def alone(settings, tmp_path_factory):
+    return training.train("table_mlp", settings, out=tmp_path_factory.mktemp("run"), quiet=True)
+
+
+def assert_matches(folder, alone, devices):
+    result = json.loads((folder / "result.json").read_text())
+    assert result["devices"] == devices and result["steps"] == alone.result["steps"]
+    assert result["test"] == pytest.approx(alone.result["test"], rel=1e-4)
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == EPOCHS
+    got, want = (load_file(each / "model.safetensors") for each in (folder, alone.folder))
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=1e-5, err_msg=name)
+
+
+def wait_for_checkpoint(folder, process):
+    while not (folder / "checkpoint.safetensors").exists():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.002)
+
+
+def test_four_devices_continue_a_killed_run_to_the_single_device_loss(settings, alone, tmp_path):
+    first = start(
+        "table_mlp", *settings, "train.checkpoint_seconds=0", "threads=1", "--out", tmp_path
+    )
+    wait_for_checkpoint(tmp_path, first)
+    if hasattr(os, "sched_getaffinity"):
+        threads = os.listdir(f"/proc/{first.pid}/task")
+        assert len(set().union(*(os.sched_getaffinity(int(t)) for t in threads))) == 1
+    first.kill()
+    finish(first, -9)
+    assert not (tmp_path / "result.json").exists()
+    resumed = start(tmp_path, "train.checkpoint_seconds=60", "threads=0", "--resume", devices=4)
+    assert "Resuming after step" in finish(resumed)
+    assert_matches(tmp_path, alone, 4)
+
+
+def test_two_processes_end_together_and_resume_to_the_same_loss(
+    settings, alone, tmp_path, start_pair
+):
+    arguments = ("table_mlp", *settings, "--out", tmp_path)
+    writer, other = start_pair(*arguments, "train.checkpoint_seconds=0")
+    wait_for_checkpoint(tmp_path, writer)
+    other.kill()
+    assert "Another process of this run has stopped" in finish(writer, 1, timeout=60)
+    writer, other = start_pair(*arguments, "--resume")
+    assert "Resuming after step" in finish(writer)
+    assert "epoch" not in finish(other)
+    assert_matches(tmp_path, alone, 2)
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "functional_nn.cli", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "predict" in done.stdout and "argparse" in done.stderr
+    assert "jax" not in done.stderr and "numpy" not in done.stderr

@@ -1,0 +1,180 @@
+"""Whole runs: what they save, what they refuse, and resuming them."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+from functional_nn import data, models, training
+from functional_nn.cli import _commands, _main
+from functional_nn.training._folder import claim_folder, default_folder
+from tests.training import generated
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return generated.write_table(tmp_path_factory.mktemp("data") / "table.csv")
+
+
+@pytest.fixture(scope="module")
+def settings(table):
+    return [*generated.normalised_settings(table), "train.epochs=8", "train.average=0.5"]
+
+
+@pytest.fixture(scope="module")
+def run(settings, tmp_path_factory):
+    return training.train("table_mlp", settings, out=tmp_path_factory.mktemp("run"), quiet=True)
+
+
+@pytest.fixture
+def fnn(capsys, monkeypatch):
+    """Runs a command in this process, and gives its status and output."""
+    monkeypatch.setattr(_main, "tune_allocator", lambda: None)
+    monkeypatch.setattr(_commands, "limit_cores", None)
+
+    def call(*arguments):
+        status = _main.main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        return status, output.err if status else output.out
+
+    return call
+
+
+def history(folder):
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
+
+
+def test_a_run_saves_its_results_and_its_best_weights(run):
+    names = {path.name for path in run.folder.iterdir()}
+    assert names >= {"config.toml", "checkpoint.safetensors", "curves.png", "confusion.png"}
+    result = json.loads((run.folder / "result.json").read_text())
+    assert result["test"]["accuracy"] == 1 and result["devices"] == 1
+    assert result["examples"] == {"train": 58, "validation": 14, "test": 18}
+    best = min(history(run.folder), key=lambda record: record["validation"]["loss"])
+    assert (result["validation"], result["kept_step"]) == (best["validation"], best["step"])
+
+
+def test_the_commands_use_a_saved_run(run, fnn, table, tmp_path):
+    assert json.loads(fnn("evaluate", run.folder)[1]) == run.result["test"]
+    (tmp_path / "new.csv").write_text("Price;COLOUR;size\n1100;blue;20,1\n1040;green;-0,2\n")
+    lines = fnn("predict", run.folder, tmp_path / "new.csv")[1].splitlines()
+    assert [line.split("\t")[0] for line in lines] == ["large", "'=small"]
+    assert "hidden Dense 32 kernel [4, 8]" in " ".join(fnn("summary", run.folder)[1].split())
+    assert fnn("predict", run.folder, tmp_path / "absent.csv") == (
+        1,
+        f"fnn: {tmp_path}/absent.csv: No such file or directory.\n",
+    )
+
+
+def test_evaluation_counts_each_example_once(run, table):
+    predicted = run.predict(table)
+    truth = np.arange(90) % 3
+    columns = [run.task.classes.index(name) for name in ("=small", "medium", "large")]
+    want = -np.log(predicted.probabilities[:, columns][np.arange(90), truth])
+    lines = table.read_text().splitlines()
+    (part := table.with_name("part.csv")).write_text("\n".join(lines[:24]))
+    assert run.evaluate(part)["loss"] == pytest.approx(want[:23].mean(), rel=1e-5)
+
+
+def test_an_interruption_and_a_full_disk_resume_to_the_same_bits(
+    run, settings, tmp_path, monkeypatch
+):
+    load, loads = data.Slot.load, []
+
+    def interrupting(*arguments):
+        loads.append(None)
+        if len(loads) == 11:  # Within the second epoch.
+            signal.raise_signal(signal.SIGINT)
+        return load(*arguments)
+
+    monkeypatch.setattr(data.Slot, "load", interrupting)
+    with pytest.raises(KeyboardInterrupt, match="Saved at step 9"):
+        training.train("table_mlp", settings, out=tmp_path, resume=True, quiet=True)
+
+    def syncing(descriptor):
+        if len(loads) > 30:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", syncing)
+        training.train(tmp_path, ["train.checkpoint_seconds=0"], resume=True, quiet=True)
+    resumed = training.train(tmp_path, resume=True, quiet=True)
+    weights = [(each.folder / "model.safetensors").read_bytes() for each in (resumed, run)]
+    assert weights[0] == weights[1]
+    assert history(tmp_path) == history(run.folder) and resumed.result["test"] == run.result["test"]
+
+
+def test_a_run_is_never_overwritten(run, settings, fnn, tmp_path, monkeypatch):
+    before = {path: path.read_bytes() for path in run.folder.iterdir()}
+    command = ("train", "table_mlp", "--out", run.folder, *settings)
+    assert "already holds a run" in fnn(*command)[1]
+    assert "seed was 0, and is now 1" in fnn(*command, "seed=1", "--resume")[1]
+    with claim_folder(run.folder, resume=True):
+        assert "in use by another run" in fnn(*command, "--resume")[1]
+    other = generated.write_table(tmp_path / "other.csv", rows=93)
+    assert "data has changed" in fnn(*command, f"data.path={other}", "--resume")[1]
+    assert before == {path: path.read_bytes() for path in run.folder.iterdir()}
+    assert "holds no run" in fnn("train", "table_mlp", "--out", tmp_path, "--resume")[1]
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("digits", "digits-2", "digits-3"):
+        assert default_folder("digits", resume=False) == Path("runs", name)
+        Path("runs", name).mkdir(parents=True)
+        assert default_folder("digits", resume=True) == Path("runs", name)
+
+
+def test_saved_files_that_do_not_fit_are_refused(run, tmp_path, monkeypatch):
+    folder = shutil.copytree(run.folder, tmp_path / "copy")
+    path = folder / "model.safetensors"
+    weights = load_file(path)
+    save_file(weights | {"output.kernel": np.zeros((9, 3), np.float32)}, path)
+    with pytest.raises(
+        ValueError, match=r"output.kernel .* \(9, 3\) in the file.* \(8, 3\) in the"
+    ):
+        training.load(folder)
+    save_file(weights, path, {"functional_nn": '{"version": 2}'})
+    with pytest.raises(ValueError, match="format version 2"):
+        training.load(folder)
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        training.load(folder)
+
+    config = (folder / "config.toml").read_text()
+    (folder / "code.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, message in [("os:getcwd", "not a subclass"), ("copy.code:Net", "inside the run's")]:
+        (folder / "config.toml").write_text(config.replace(run.config.model.name, name))
+        with pytest.raises(ValueError, match=message):
+            training.load(folder)
+
+
+def test_divergence_stops_the_run_and_leaves_a_good_checkpoint(table, tmp_path):
+    settings = [f"data.path={table}", "data.target=price", "model.hidden=[]", "data.validation=0"]
+    settings += ["optimizer.name=sgd", "optimizer.learning_rate=1000", "train.patience=0"]
+    with pytest.raises(FloatingPointError, match="non-finite at step .* last good checkpoint"):
+        training.train("table_mlp", settings, out=tmp_path, quiet=True)
+    assert all(
+        np.isfinite(a).all() for a in load_file(tmp_path / "checkpoint.safetensors").values()
+    )
+
+
+def test_fit_trains_a_module_in_place_and_stops_early(tmp_path):
+    x = np.random.default_rng(0).normal(size=(64, 2))
+    y = 500 + 30 * x[:, 0] - 10 * x[:, 1]
+    model = models.MLP(2, 1, hidden=(), rngs=nnx.Rngs(0))
+    settings = {"train.epochs": 500, "train.batch_size": 16, "train.patience": 5}
+    settings |= {"optimizer.name": "sgd", "optimizer.learning_rate": 0.2, "optimizer.momentum": 0}
+    run = training.fit(model, x, y, settings, test=(x[:9], y[:9] + 2), out=tmp_path, quiet=True)
+    assert run.model is model and run.result["steps"] < 1000
+    assert run.result["test"]["rmse"] == pytest.approx(2, abs=1e-3)
+    loaded = training.load(tmp_path, models.MLP(2, 1, hidden=(), rngs=nnx.Rngs(1)))
+    for each in (run, loaded):
+        np.testing.assert_allclose(each.predict(x).values, y, atol=1e-3)
