@@ -42,4 +42,4 @@ class Embedding(nnx.Module):
 
     def attend(self, x: Array) -> Array:
         """``x``'s dot product with every symbol's vector: the logits of a tied output layer."""
-        return ops.dense(x, self.embedding[...].T)
+        return ops.gemm(x, self.embedding[...], transpose_b=True)

@@ -2,23 +2,26 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from fnn_kernels import attention as kernels
+from fnn_kernels.dispatch import Implementation
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_rank, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
-from functional_nn.ops._dropout import DropoutMask, apply_mask, dropout_mask
+from functional_nn.ops._dropout import DropoutMask, dropout_mask
 from functional_nn.ops._elementwise import FLOATS, promote
 from functional_nn.ops._numerics import widen
-from functional_nn.ops._softmax import as_mask, logits_cotangent, masked_logits, probabilities
+from functional_nn.ops._softmax import as_mask
 
 
 class _Options(NamedTuple):
     scale: float
     causal: bool
+    implementation: Implementation
 
 
 @partial(compiled, traced=("mask", "dropout_key"))
@@ -32,6 +35,7 @@ def dot_product_attention(
     scale: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """For each head, ``p @ value``, where ``p = softmax(scale * query @ key.T)``.
 
@@ -51,6 +55,7 @@ def dot_product_attention(
         scale: By default ``1 / sqrt(depth)``.
         dropout_rate: The rate at which to drop entries of ``p``.
         dropout_key: The random key for that.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         ``[batch, queries, heads, value_depth]``.
@@ -69,63 +74,34 @@ def dot_product_attention(
     check_shape(op, value, (batch, keys, heads, value.shape[-1]), "value")
     if mask is not None:
         mask = as_mask(op, mask, (batch, heads, queries, keys))
-        mask = jnp.expand_dims(mask, range(4 - mask.ndim))
+        mask = jnp.expand_dims(mask, range(4 - mask.ndim)).astype(jnp.int32)
+        mask = jnp.broadcast_to(mask, (batch, *mask.shape[1:3], keys))
     drop = dropout_mask(op, dropout_key, dropout_rate) if dropout_rate else None  # type: ignore[arg-type]
     scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
-    return _attention(_Options(scale, causal), query, key, value, mask, drop)
+    return _attention(_Options(scale, causal, implementation), query, key, value, mask, drop)
 
 
 @partial(differentiable, static=(0,))
-def _attention(
-    options: _Options,
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array | None,
-    drop: DropoutMask | None,
-) -> Array:
-    *_, v, weights = _weights(options, query, key, value, mask)
-    weights = weights if drop is None else apply_mask(weights, drop)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, v).astype(value.dtype)
+def _attention(options: _Options, *operands: Any) -> Array:
+    return kernels.output(*_with_mask_spelt_out(*operands), **options._asdict())
 
 
-def _attention_fwd(options: _Options, *operands: Array) -> tuple[Array, tuple]:
+def _attention_fwd(options: _Options, *operands: Any) -> tuple[Array, tuple]:
     return _attention(options, *operands), operands
 
 
 def _attention_bwd(options: _Options, operands: tuple, dy: Array) -> tuple:
-    *arrays, drop = operands
-    q, k, v, weights = _weights(options, *arrays)
-    dy = widen(dy)
-    kept, dweights = weights, jnp.einsum("bqhd,bkhd->bhqk", dy, v)
-    if drop is not None:
-        kept, dweights = apply_mask(weights, drop), apply_mask(dweights, drop)
-    dscores = options.scale * logits_cotangent(weights, dweights, -1)
-    return (
-        jnp.einsum("bhqk,bkhd->bqhd", dscores, k),
-        jnp.einsum("bhqk,bqhd->bkhd", dscores, q),
-        jnp.einsum("bhqk,bqhd->bkhd", kept, dy),
-        None,
-        None,
-    )
+    return *kernels.gradients(*_with_mask_spelt_out(*operands), dy, **options._asdict()), None, None
 
 
 _attention.defvjp(_attention_fwd, _attention_bwd)
 
 
-def _weights(
-    options: _Options, query: Array, key: Array, value: Array, mask: Array | None
-) -> tuple[Array, Array, Array, Array]:
-    """The three operands with their unused rows cleared, and the attention weights."""
-    q, k, v = widen(query), widen(key), widen(value)
-    if mask is not None:
-        # A weight of 0 would not hide a NaN from the matrix products.
-        sees, seen = (mask.any(axis).swapaxes(1, 2)[..., None] for axis in (3, 2))
-        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
-    scores = masked_logits(options.scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
-    if options.causal:
-        scores = masked_logits(scores, jnp.tri(*scores.shape[2:], dtype=bool))
-    return q, k, v, probabilities(scores, -1)
+def _with_mask_spelt_out(
+    query: Array, key: Array, value: Array, mask: Array | None, drop: DropoutMask | None
+) -> tuple[Array | None, ...]:
+    weights = query.shape[2] * query.shape[1] * key.shape[1]
+    return query, key, value, mask, *((None,) * 3 if drop is None else drop.over(query, weights))
 
 
 @partial(compiled, traced=("mask",))

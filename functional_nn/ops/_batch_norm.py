@@ -3,9 +3,11 @@
 import math
 from collections.abc import Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from fnn_kernels import batch_norm as kernels
+from fnn_kernels.dispatch import Implementation
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -15,6 +17,7 @@ from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._normalization import as_features, check_eps
 from functional_nn.ops._numerics import accumulator, widen
 
+T = TypeVar("T")
 Statistics = tuple[Array, Array]
 
 
@@ -22,6 +25,7 @@ class _Options(NamedTuple):
     eps: float
     relu: bool
     axis_name: Hashable | None
+    implementation: Implementation
 
 
 @partial(compiled, traced=("statistics", "residual"))
@@ -35,6 +39,7 @@ def batch_norm(
     activation: str | None = None,
     residual: ArrayLike | None = None,
     axis_name: Hashable | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Array, Statistics]:
     """Normalise each channel over all other axes: ``activation(scale * z + bias + residual)``.
 
@@ -52,6 +57,7 @@ def batch_norm(
         activation: A name such as ``"relu"``, or ``None``.
         residual: An array shaped like ``x``, added before the activation.
         axis_name: The ``shard_map`` or ``vmap`` axes that the batch is spread over.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         The output, shaped like ``x``, and the ``(mean, variance)`` that were used.
@@ -78,7 +84,7 @@ def batch_norm(
     if residual is not None:
         residual = as_floating("batch_norm", residual, "residual")
         check_shape("batch_norm", residual, x.shape, "residual")
-    options = _Options(eps, activation == "relu", axis_name)
+    options = _Options(eps, activation == "relu", axis_name, implementation)
     y, used = _batch_norm(options, x, scale, bias, residual, statistics)
     if statistics is None and axis_name is not None:
         used = lax.pmean(used, axis_name)  # They are equal already: this says so in their type.
@@ -94,10 +100,18 @@ def _batch_norm(
     residual: Array | None,
     given: Statistics | None,
 ) -> tuple[Array, Statistics]:
-    mean, variance = given or _statistics(x, options.axis_name)
-    y = (x - mean) * (scale * lax.rsqrt(variance + options.eps)) + bias
-    y = y if residual is None else y + residual
-    return (jnp.maximum(y, 0) if options.relu else y).astype(x.dtype), (mean, variance)
+    mean, variance = given or _statistics(options, x)
+    gain = scale * lax.rsqrt(variance + options.eps)
+    y = kernels.output(
+        _rows(x),
+        None if residual is None else _rows(residual),
+        mean,
+        gain,
+        bias,
+        relu=options.relu,
+        implementation=options.implementation,
+    )
+    return y.reshape(x.shape), (mean, variance)
 
 
 def _batch_norm_fwd(
@@ -109,44 +123,55 @@ def _batch_norm_fwd(
     given: Statistics | None,
 ) -> tuple[tuple[Array, Statistics], tuple]:
     y, used = _batch_norm(options, x, scale, bias, residual, given)
-    return (y, used), (x, scale, y if options.relu else None, used, given)
+    gated = options.relu and residual is not None
+    return (y, used), (x, scale, bias, y if gated else None, used, given)
 
 
 def _batch_norm_bwd(options: _Options, residuals: tuple, cotangents: tuple) -> tuple:
-    x, scale, y, (mean, variance), given = residuals
+    x, scale, bias, y, (mean, variance), given = residuals
     dy, (dmean, dvariance) = cotangents
-    g = widen(dy) if y is None else jnp.where(y > 0, widen(dy), 0)
-    dbias, moment = _channel_sum(g), _channel_sum(g * (x - mean))
     inverse_deviation = lax.rsqrt(variance + options.eps)
     gain = scale * inverse_deviation
-    dmean -= gain * dbias
-    dvariance -= gain * moment * inverse_deviation**2 / 2
+    g, operands = _rows(dy), (_rows(x), mean, gain, bias)
+    choices: dict[str, Any] = {"implementation": options.implementation}
+    if y is None:
+        dbias, moment = kernels.cotangent_moments(g, *operands, relu=options.relu, **choices)
+    else:
+        g, dbias, moment = kernels.gated_cotangent_moments(g, _rows(x), _rows(y), mean, **choices)
+    dstatistics = dmean - gain * dbias, dvariance - gain * moment * inverse_deviation**2 / 2
+    slope = offset = None
+    if given is None:
+        dmean, dvariance = _shard_mean(dstatistics, options.axis_name)
+        slope, offset = 2 * dvariance / _count(x), dmean / _count(x)
+    relu = options.relu and y is None
+    dx = kernels.input_gradient(g, *operands, slope, offset, relu=relu, **choices)
     dscale = moment * inverse_deviation
-    if given is not None:
-        return g * gain, dscale, dbias, g, (dmean, dvariance)
-    dmean, dvariance = _shard_mean((dmean, dvariance), options.axis_name)
-    count = _count(x)
-    return g * gain + (x - mean) * (2 * dvariance / count) + dmean / count, dscale, dbias, g, None
+    return dx.reshape(x.shape), dscale, dbias, g.reshape(x.shape), given and dstatistics
 
 
 _batch_norm.defvjp(_batch_norm_fwd, _batch_norm_bwd)
 
 
-def _statistics(x: Array, axis_name: Hashable | None) -> Statistics:
-    mean = _channel_sum(widen(x)) / _count(x)
-    variance = _channel_sum(jnp.square(x - mean)) / _count(x)
-    if axis_name is None:
+def _statistics(options: _Options, x: Array) -> Statistics:
+    # One pass is accurate if it measures from near the mean. The middle of each example finds that.
+    middles = widen(x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])])
+    origin = lax.stop_gradient(_rows(middles).sum(0) / _count(middles))
+    sums = kernels.moments(_rows(x), origin, implementation=options.implementation)
+    offset, square = (total / _count(x) for total in sums)
+    mean, variance = origin + offset, square - offset * offset
+    variance = jnp.where(variance < 0, 0, variance)
+    if options.axis_name is None:
         return mean, variance
-    overall = _shard_mean(mean, axis_name)
-    return overall, _shard_mean(variance + jnp.square(mean - overall), axis_name)
+    overall = _shard_mean(mean, options.axis_name)
+    return overall, _shard_mean(variance + jnp.square(mean - overall), options.axis_name)
 
 
-def _shard_mean(values, axis_name: Hashable | None):  # type: ignore[no-untyped-def]
+def _shard_mean(values: T, axis_name: Hashable | None) -> T:
     return values if axis_name is None else vary_like(lax.pmean(values, axis_name), values)
 
 
-def _channel_sum(x: Array) -> Array:
-    return x.sum(tuple(range(x.ndim - 1)))
+def _rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _count(x: Array) -> Array:

@@ -4,7 +4,8 @@ from functools import partial
 
 import jax.numpy as jnp
 from fnn_kernels import cells
-from fnn_kernels.cells import Arrays, Cell
+from fnn_kernels.cells import Arrays, Cell, clear_rows, select_rows
+from fnn_kernels.recurrent.definition import gate_cotangents, terms_of
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -107,31 +108,6 @@ def lstm_output(
     cell, a, u, bias = _checked("lstm_output", 4, cell, input_gates, hidden_gates, bias)
     used = (..., slice(3 * cell.shape[-1], None))
     return step(cells.LSTM_OUTPUT, [cell], a[used], u[used], (bias[used], None), None)[0]
-
-
-def clear_rows(active: Array | None, x: Array) -> Array:
-    """``x`` in active rows and zeros in the others."""
-    return x if active is None else jnp.where(active, x, 0)
-
-
-def select_rows(active: Array | None, new: Arrays, old: Arrays) -> list[Array]:
-    """``new`` in active rows and ``old`` in the others."""
-    if active is None:
-        return list(new)
-    return [jnp.where(active, a, b) for a, b in zip(new, old, strict=True)]
-
-
-def terms_of(cell: Cell, input_gates: Array, hidden_gates: Array) -> list[Array]:
-    """The cell's terms, from whole projections."""
-    return cell.terms(*(jnp.split(x, cell.gates, -1) for x in (input_gates, hidden_gates)))
-
-
-def gate_cotangents(cell: Cell, dterms: Arrays) -> tuple[Array, Array]:
-    """The transpose of ``terms_of``."""
-    return (
-        jnp.concatenate([dterms[term] for term in cell.input_terms], -1),
-        jnp.concatenate([dterms[term] for term in cell.hidden_terms], -1),
-    )
 
 
 @partial(differentiable, static=(0,))

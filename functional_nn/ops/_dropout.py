@@ -1,30 +1,38 @@
 """Dropout, with a mask that is a hash of the key and of each element's position."""
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.counter_hash import DRAW_BITS, draw, seeds_from
+from fnn_kernels import dropout as kernels
+from fnn_kernels.counter_hash import DRAW_BITS, seeds_from
+from fnn_kernels.dispatch import Implementation
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._numerics import widen
 
 
 class DropoutMask(NamedTuple):
     """The few scalars from which a mask of any shape is computed, and so is never stored."""
 
-    seeds: Array
-    """Two int32 words."""
-    threshold: Array
-    """An element is kept if its draw is at least this."""
+    words: Array
     scale: Array
-    """What kept elements are multiplied by."""
+
+    def over(self, x: Array, elements: int) -> tuple[Array, Array, Array]:
+        """The kernels' three operands, for so many elements in each of the examples of ``x``."""
+        examples, shard = lax.iota(jnp.uint32, x.shape[0]), shard_index(x)
+        if shard is not None:
+            examples += shard.astype(jnp.uint32) * x.shape[0]
+        return examples * jnp.asarray(elements, jnp.uint32), self.words, self.scale
 
 
-def dropout(x: ArrayLike, key: Array, *, rate: ArrayLike) -> Array:
+def dropout(
+    x: ArrayLike, key: Array, *, rate: ArrayLike, implementation: Implementation = None
+) -> Array:
     """Zero each element with probability ``rate``, and divide the others by ``1 - rate``.
 
     The gradient is ``dy`` under the same mask and scale. A dropped element is 0 even if it was
@@ -38,6 +46,7 @@ def dropout(x: ArrayLike, key: Array, *, rate: ArrayLike) -> Array:
         x: A floating-point array of any shape.
         key: A JAX random key.
         rate: A number from 0 to 1. It may be traced, and gets no gradient.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         An array with the shape and dtype of ``x``.
@@ -47,7 +56,7 @@ def dropout(x: ArrayLike, key: Array, *, rate: ArrayLike) -> Array:
         [0.0, 0.0, 0.0]
     """
     x = as_floating("dropout", x)
-    return _dropout(x, *dropout_mask("dropout", key, rate))
+    return _dropout(implementation, x, dropout_mask("dropout", key, rate))
 
 
 def dropout_mask(op: str, key: Array, rate: ArrayLike) -> DropoutMask:
@@ -71,12 +80,9 @@ def check_key(op: str, key: Array) -> None:
 @jax.jit
 def _dropout_mask(key: Array, rate: ArrayLike) -> DropoutMask:
     rate = lax.stop_gradient(jnp.asarray(rate, float))
-    words = lax.bitcast_convert_type(jax.random.key_data(key), jnp.int32)
-    return DropoutMask(
-        seeds=jnp.stack(seeds_from(list(words))),
-        threshold=jnp.round(rate * 2**DRAW_BITS).astype(jnp.int32),
-        scale=jnp.where(rate < 1, 1 / (1 - rate), 0),
-    )
+    threshold = jnp.round(rate * 2**DRAW_BITS).astype(jnp.uint32)
+    words = jnp.stack([*seeds_from(list(jax.random.key_data(key))), threshold])
+    return DropoutMask(words, jnp.where(rate < 1, 1 / (1 - rate), 0)[None])
 
 
 def shard_index(x: Array) -> Array | None:
@@ -86,28 +92,23 @@ def shard_index(x: Array) -> Array | None:
     return lax.axis_index(axes) if axes else None
 
 
-def apply_mask(x: Array, mask: DropoutMask) -> Array:
-    """The arithmetic of ``dropout``, for operators that contain one."""
-    # Positions count in 32 bits and wrap, so a mask repeats after 2**32 elements.
-    position, shard = lax.iota(jnp.int32, x.size).reshape(x.shape), shard_index(x)
-    if shard is not None:
-        position += shard * jnp.uint32(x.size).astype(jnp.int32)
-    keep = draw(position, mask.seeds[0], mask.seeds[1]) >= mask.threshold
-    # Multiplying by a scale rounded to half precision would bias every element the same way.
-    return jnp.where(keep, widen(x) * mask.scale, 0).astype(x.dtype)
+@partial(differentiable, static=(0,))
+def _dropout(implementation: Implementation, x: Array, mask: DropoutMask) -> Array:
+    rows = x.reshape(math.prod(x.shape[:1]), math.prod(x.shape[1:]))
+    y = kernels.dropout(rows, *mask.over(rows, rows.shape[1]), implementation=implementation)
+    return y.reshape(x.shape)
 
 
-@differentiable
-def _dropout(x: Array, seeds: Array, threshold: Array, scale: Array) -> Array:
-    return apply_mask(x, DropoutMask(seeds, threshold, scale))
+def _dropout_fwd(
+    implementation: Implementation, x: Array, mask: DropoutMask
+) -> tuple[Array, DropoutMask]:
+    return _dropout(implementation, x, mask), mask
 
 
-def _dropout_fwd(x: Array, *mask: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _dropout(x, *mask), mask
-
-
-def _dropout_bwd(mask: tuple[Array, ...], dy: Array) -> tuple[Array, None, None, None]:
-    return _dropout(dy, *mask), None, None, None
+def _dropout_bwd(
+    implementation: Implementation, mask: DropoutMask, dy: Array
+) -> tuple[Array, None]:
+    return _dropout(implementation, dy, mask), None
 
 
 _dropout.defvjp(_dropout_fwd, _dropout_bwd)

@@ -1,12 +1,10 @@
 """Looking symbols up in a table."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_floating, as_indices, check_rank, in_range, nan_unless
-from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._numerics import widen
+from functional_nn.ops._checks import as_floating, as_indices, check_rank
+from functional_nn.ops._indexing import take
 
 
 def embedding(table: ArrayLike, indices: ArrayLike) -> Array:
@@ -27,22 +25,4 @@ def embedding(table: ArrayLike, indices: ArrayLike) -> Array:
     """
     table = as_floating("embedding", table, "table")
     check_rank("embedding", table, 2, "table", "[count, features]")
-    return _embedding(table, as_indices("embedding", indices, len(table)))
-
-
-@differentiable
-def _embedding(table: Array, indices: Array) -> Array:
-    return nan_unless(in_range(indices, len(table))[..., None], table.take(indices, 0, mode="clip"))
-
-
-def _embedding_fwd(table: Array, indices: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _embedding(table, indices), (table, indices)
-
-
-def _embedding_bwd(residuals: tuple[Array, Array], dy: Array) -> tuple[Array, None]:
-    table, indices = residuals
-    dy = nan_unless(in_range(indices, len(table))[..., None], widen(dy))
-    return jnp.zeros_like(table, dy.dtype).at[indices].add(dy, mode="clip"), None
-
-
-_embedding.defvjp(_embedding_fwd, _embedding_bwd)
+    return take(table, as_indices("embedding", indices, len(table)))

@@ -2,8 +2,12 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from fnn_kernels import dense as kernels
+from fnn_kernels.dispatch import Implementation
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -21,7 +25,12 @@ from functional_nn.ops._numerics import accumulator, sum_to_shape, widen
 
 @compiled
 def dense(
-    x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, *, activation: str | None = None
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: str | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """A fully connected layer: ``activation(x @ kernel + bias)``.
 
@@ -33,6 +42,7 @@ def dense(
         kernel: ``[in_features, out_features]``.
         bias: ``[out_features]``.
         activation: A name such as ``"relu"``, or ``None``.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         ``[..., out_features]``.
@@ -52,29 +62,46 @@ def dense(
         bias = as_floating("dense", bias, "bias")
         check_shape("dense", bias, kernel.shape[1:], "bias")
     activate = activation_function("dense", activation)
-    # XLA's fast paths, like ours, want two axes.
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     fused = activation == "relu"
-    y = _dense(fused, rows, kernel, bias)
-    return (y if fused else activate(y)).reshape(*x.shape[:-1], kernel.shape[1])
+    y = _project(_Options(False, fused, implementation), x, kernel, bias)
+    return y if fused else activate(y)
+
+
+class _Options(NamedTuple):
+    transposed: bool
+    relu: bool = False
+    implementation: Implementation = None
+
+
+def _project(options: _Options, x: Array, kernel: Array, bias: Array | None) -> Array:
+    """``x`` times one matrix, with its leading axes flattened for the kernels."""
+    dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = _dense(options, rows.astype(dtype), kernel.astype(dtype), bias)
+    return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 @partial(differentiable, static=(0,))
-def _dense(relu: bool, x: Array, kernel: Array, bias: Array | None) -> Array:
-    y = _affine(x, kernel, bias)
-    return jnp.maximum(y, 0) if relu else y
+def _dense(options: _Options, x: Array, kernel: Array, bias: Array | None) -> Array:
+    return kernels.output(x, kernel, bias, **options._asdict())
 
 
-def _dense_fwd(relu: bool, x: Array, kernel: Array, bias: Array | None) -> tuple[Array, tuple]:
-    y = _dense(relu, x, kernel, bias)
-    return y, (x, kernel, y if relu else None)
+def _dense_fwd(
+    options: _Options, x: Array, kernel: Array, bias: Array | None
+) -> tuple[Array, tuple]:
+    y = _dense(options, x, kernel, bias)
+    return y, (x, kernel, y if options.relu else None)
 
 
-def _dense_bwd(relu: bool, residuals: tuple, dy: Array) -> tuple[Array, Array, Array]:
+def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, Array, Array]:
     x, kernel, y = residuals
-    if relu:
-        dy = jnp.where(y > 0, dy, 0)
-    return _affine(dy, kernel.T), _affine(x.T, dy), widen(dy).sum(0)
+    transposed, relu, implementation = options
+    dy = jnp.where(y > 0, dy, 0) if relu else dy
+    dx = _dense(_Options(not transposed, False, implementation), dy, kernel, None)
+    if transposed:
+        dkernel, _ = kernels.weight_gradients(dy, x, implementation=implementation)
+        return dx, dkernel, widen(dy).sum(0)
+    return dx, *kernels.weight_gradients(x, dy, implementation=implementation)
 
 
 _dense.defvjp(_dense_fwd, _dense_bwd)
@@ -171,6 +198,9 @@ def _product(
     if bias is not None:
         bias = as_floating(op, bias, "bias")
         check_broadcasts_to(op, bias, shape, "bias")
+    if b.ndim == 2 and (bias is None or bias.shape == shape[-1:]):
+        return _project(_Options(transpose_b), left, b, bias).reshape(shape)
+    if bias is not None:
         bias = jnp.expand_dims(jnp.expand_dims(bias, range(len(shape) - bias.ndim)), absent)
     return _gemm(left, right, bias).reshape(shape)
 

@@ -1,9 +1,13 @@
 """Losses against class numbers, one per example."""
 
+import math
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from fnn_kernels import cross_entropy as kernels
+from fnn_kernels.dispatch import Implementation
+from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import (
@@ -14,8 +18,6 @@ from functional_nn.ops._checks import (
     nan_unless,
 )
 from functional_nn.ops._differentiable import Static, differentiable
-from functional_nn.ops._numerics import widen
-from functional_nn.ops._softmax import peak_and_total
 
 
 def cross_entropy(
@@ -24,6 +26,7 @@ def cross_entropy(
     *,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The cross-entropy of logits against class numbers.
 
@@ -39,6 +42,7 @@ def cross_entropy(
         labels: Integers of shape ``[...]``.
         label_smoothing: The share of the target, from 0 to 1, that is spread over all classes.
         ignore_index: A label whose examples get no loss and no gradient.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         One loss per example, ``[...]``.
@@ -50,37 +54,37 @@ def cross_entropy(
     logits, labels = _as_labelled("cross_entropy", logits, "logits", labels, ignore_index)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"cross_entropy: label_smoothing={label_smoothing} must be from 0 to 1.")
-    return _cross_entropy(float(label_smoothing), ignore_index, logits, labels)
+    options = _Options(float(label_smoothing), ignore_index, implementation)
+    return _cross_entropy(options, logits, labels)
 
 
-@partial(differentiable, static=(0, 1))
-def _cross_entropy(smoothing: float, ignore: int | None, logits: Array, labels: Array) -> Array:
-    return _cross_entropy_fwd(smoothing, ignore, logits, labels)[0]
+class _Options(NamedTuple):
+    smoothing: float
+    ignore: int | None
+    implementation: Implementation
 
 
-def _cross_entropy_fwd(
-    smoothing: float, ignore: int | None, logits: Array, labels: Array
-) -> tuple[Array, tuple]:
-    x = widen(logits)
-    peak, total = (each[..., 0] for each in peak_and_total(x, -1))
-    loss = jnp.log(total)
-    # Terms of weight 0 are left out, since they may be infinite.
-    if smoothing < 1:
-        loss += (1 - smoothing) * (peak - _pick(x, labels))
-    if smoothing > 0:
-        loss += smoothing * (peak[..., None] - x).mean(-1)
-    loss = _screen(loss, labels, x.shape[-1], ignore).astype(logits.dtype)
-    return loss, (logits, labels, peak, total)
+@partial(differentiable, static=(0,))
+def _cross_entropy(options: _Options, logits: Array, labels: Array) -> Array:
+    return _cross_entropy_fwd(options, logits, labels)[0]
 
 
-def _cross_entropy_bwd(
-    smoothing: float, ignore: int | None, residuals: tuple, dy: Array
-) -> tuple[Array, None]:
-    logits, labels, peak, total = residuals
-    classes = logits.shape[-1]
-    predicted = jnp.exp(logits - peak[..., None]) / total[..., None]
-    target = jnp.where(_one_hot(labels, classes), 1 - smoothing, 0) + smoothing / classes
-    return _screen(dy[..., None] * (predicted - target), labels[..., None], classes, ignore), None
+def _cross_entropy_fwd(options: _Options, logits: Array, labels: Array) -> tuple[Array, tuple]:
+    (smoothing, ignore, implementation), classes = options, logits.shape[-1]
+    rows = logits.reshape(math.prod(labels.shape), classes)
+    safe = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)
+    safe = (safe if ignore is None else jnp.where(labels == ignore, -1, safe)).ravel()
+    loss, *saved = kernels.loss(rows, safe, smoothing=smoothing, implementation=implementation)
+    loss = _screen(loss.reshape(labels.shape), labels, classes, ignore)
+    return loss.astype(logits.dtype), (labels, rows, safe, *saved)
+
+
+def _cross_entropy_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, None]:
+    (smoothing, ignore, implementation), (labels, *saved) = options, residuals
+    classes = saved[0].shape[1]
+    dy = _screen(dy, labels, classes, ignore).ravel()
+    dx = kernels.gradient(*saved, dy, smoothing=smoothing, implementation=implementation)
+    return dx.reshape(*labels.shape, classes), None
 
 
 _cross_entropy.defvjp(_cross_entropy_fwd, _cross_entropy_bwd)
@@ -108,7 +112,8 @@ def nll(log_probs: ArrayLike, labels: ArrayLike, *, ignore_index: int | None = N
 
 @partial(differentiable, static=(0,))
 def _nll(ignore: int | None, log_probs: Array, labels: Array) -> Array:
-    return _screen(-_pick(log_probs, labels), labels, log_probs.shape[-1], ignore)
+    picked = jnp.take_along_axis(log_probs, labels[..., None], -1, mode="clip")[..., 0]
+    return _screen(-picked, labels, log_probs.shape[-1], ignore)
 
 
 def _nll_fwd(ignore: int | None, log_probs: Array, labels: Array) -> tuple[Array, tuple]:
@@ -117,7 +122,7 @@ def _nll_fwd(ignore: int | None, log_probs: Array, labels: Array) -> tuple[Array
 
 def _nll_bwd(ignore: int | None, residuals: tuple, dy: Array) -> tuple[Array, None]:
     labels, classes = residuals
-    dx = jnp.where(_one_hot(labels, classes.value), -dy[..., None], 0)
+    dx = jnp.where(labels[..., None] == jnp.arange(classes.value), -dy[..., None], 0)
     return _screen(dx, labels[..., None], classes.value, ignore), None
 
 
@@ -133,14 +138,6 @@ def _as_labelled(
     labels = as_indices(op, labels, scores.shape[-1], "labels", ignore=ignore)
     check_shape(op, labels, scores.shape[:-1], "labels")
     return scores, labels
-
-
-def _pick(x: Array, labels: Array) -> Array:
-    return jnp.take_along_axis(x, labels[..., None], -1, mode="clip")[..., 0]
-
-
-def _one_hot(labels: Array, classes: int) -> Array:
-    return labels[..., None] == lax.iota(labels.dtype, classes)
 
 
 def _screen(x: Array, labels: Array, classes: int, ignore: int | None) -> Array:

@@ -1,14 +1,18 @@
 """Normalisation over the last axis."""
 
+import math
 from functools import partial
 
 import jax.numpy as jnp
+from fnn_kernels import layer_norm as kernels
+from fnn_kernels.dispatch import Implementation
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from functional_nn.ops._arithmetic import add, multiply
 from functional_nn.ops._checks import as_floating, check_broadcasts_to
 from functional_nn.ops._differentiable import compiled, differentiable
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import widen
 
 
 @compiled
@@ -18,6 +22,7 @@ def layer_norm(
     bias: ArrayLike | None = None,
     *,
     eps: float = 1e-5,
+    implementation: Implementation = None,
 ) -> Array:
     """Normalise the last axis: ``scale * z + bias``, where ``z = (x - mean) / sqrt(var + eps)``.
 
@@ -30,6 +35,7 @@ def layer_norm(
         scale: A scalar, ``[features]``, or anything else that broadcasts to ``x``.
         bias: Likewise.
         eps: Added to the variance.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         An array with the shape and dtype of ``x``.
@@ -40,35 +46,38 @@ def layer_norm(
     """
     x = as_features("layer_norm", x)
     check_eps("layer_norm", eps)
-    if scale is not None:
-        scale = as_floating("layer_norm", scale, "scale")
-        check_broadcasts_to("layer_norm", scale, x.shape, "scale")
-    if bias is not None:
-        bias = as_floating("layer_norm", bias, "bias")
-        check_broadcasts_to("layer_norm", bias, x.shape, "bias")
-    return _layer_norm(eps, x, scale, bias)
+    features = x.shape[-1:]
+    ones, zeros = jnp.ones(features, x.dtype), jnp.zeros(features, x.dtype)
+    scale = ones if scale is None else as_floating("layer_norm", scale, "scale")
+    bias = zeros if bias is None else as_floating("layer_norm", bias, "bias")
+    check_broadcasts_to("layer_norm", scale, x.shape, "scale")
+    check_broadcasts_to("layer_norm", bias, x.shape, "bias")
+    rows = x.reshape(math.prod(x.shape[:-1]), *features)
+    if max(scale.ndim, bias.ndim) > 1:
+        z = _layer_norm(eps, implementation, widen(rows), ones, zeros).reshape(x.shape)
+        return add(multiply(z, scale), bias).astype(x.dtype)
+    scale, bias = (jnp.broadcast_to(widen(each), features) for each in (scale, bias))
+    return _layer_norm(eps, implementation, rows, scale, bias).reshape(x.shape)
 
 
-@partial(differentiable, static=(0,))
-def _layer_norm(eps: float, x: Array, scale: Array | None, bias: Array | None) -> Array:
-    y, _ = _standardize(eps, x)
-    y = y if scale is None else y * scale
-    return (y if bias is None else y + bias).astype(x.dtype)
+@partial(differentiable, static=(0, 1))
+def _layer_norm(
+    eps: float, implementation: Implementation, x: Array, scale: Array, bias: Array
+) -> Array:
+    return kernels.output(x, scale, bias, eps=eps, implementation=implementation)
 
 
-def _layer_norm_fwd(eps: float, *operands: Array | None) -> tuple[Array, tuple]:
-    return _layer_norm(eps, *operands), operands
+def _layer_norm_fwd(
+    eps: float, implementation: Implementation, x: Array, scale: Array, bias: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    return _layer_norm(eps, implementation, x, scale, bias), (x, scale)
 
 
-def _layer_norm_bwd(eps: float, operands: tuple, dy: Array) -> tuple[Array | None, ...]:
-    x, scale, bias = operands
-    z, inverse_deviation = _standardize(eps, x)
-    dy = widen(dy)
-    return (
-        _standardize_bwd(z, dy if scale is None else dy * scale) * inverse_deviation,
-        None if scale is None else sum_to_shape(dy * z, scale.shape),
-        None if bias is None else sum_to_shape(dy, bias.shape),
-    )
+def _layer_norm_bwd(
+    eps: float, implementation: Implementation, residuals: tuple[Array, Array], dy: Array
+) -> tuple[Array, Array, Array]:
+    x, scale = residuals
+    return kernels.gradients(x, dy, scale, eps=eps, implementation=implementation)
 
 
 _layer_norm.defvjp(_layer_norm_fwd, _layer_norm_bwd)
@@ -95,7 +104,7 @@ def _stdnorm(x: Array) -> Array:
 
 
 def _stdnorm_fwd(x: Array) -> tuple[Array, tuple[Array, Array]]:
-    centred = _centre(x)
+    centred = kernels.centre(x)
     extent = lax.stop_gradient(jnp.abs(centred).max(-1, keepdims=True))
     constant = extent == 0
     extent = jnp.where(constant, 1, extent)
@@ -107,7 +116,7 @@ def _stdnorm_fwd(x: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _stdnorm_bwd(residuals: tuple[Array, Array], dy: Array) -> tuple[Array]:
     z, deviation = residuals
-    return (_standardize_bwd(z, widen(dy)) / deviation,)
+    return (kernels.project_out(z, widen(dy)) / deviation,)
 
 
 _stdnorm.defvjp(_stdnorm_fwd, _stdnorm_bwd)
@@ -125,19 +134,3 @@ def check_eps(op: str, eps: float) -> None:
     """What is added to a variance may not be negative."""
     if not eps >= 0:
         raise ValueError(f"{op}: eps={eps} must be at least 0.")
-
-
-def _centre(x: Array) -> Array:
-    # Differences between nearby values are exact, whereas their mean would be rounded.
-    offsets = widen(x) - lax.stop_gradient(x[..., :1])
-    return offsets - offsets.mean(-1, keepdims=True)
-
-
-def _standardize(eps: float, x: Array) -> tuple[Array, Array]:
-    centred = _centre(x)
-    inverse_deviation = lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
-    return centred * inverse_deviation, inverse_deviation
-
-
-def _standardize_bwd(z: Array, dz: Array) -> Array:
-    return dz - dz.mean(-1, keepdims=True) - z * (dz * z).mean(-1, keepdims=True)

@@ -6,11 +6,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from fnn_kernels import cells
-from fnn_kernels.cells import Arrays, Cell
+from fnn_kernels.cells import Arrays, Cell, clear_rows
+from fnn_kernels.dispatch import Implementation
+from fnn_kernels.recurrent.definition import active_steps, swap_time
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops._cells import clear_rows, step
+from functional_nn.ops._cells import step
 from functional_nn.ops._checks import (
     as_floating,
     as_indices,
@@ -23,7 +25,7 @@ from functional_nn.ops._differentiable import differentiable, vary_like
 from functional_nn.ops._linear import dense
 from functional_nn.ops._normalization import layer_norm
 from functional_nn.ops._numerics import accumulator
-from functional_nn.ops._recurrence import active_steps, recurrence, swap_time
+from functional_nn.ops._recurrence import Recurrence, recurrence
 
 NormScales = tuple[ArrayLike, ArrayLike]
 
@@ -38,6 +40,7 @@ def rnn(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """Run ``h = tanh(x[t] @ input_kernel + h @ hidden_kernel + bias)`` along each sequence.
 
@@ -57,6 +60,7 @@ def rnn(
             the order of ``x``.
         norm_scales: Two vectors shaped like ``bias``. If given, the input's and the state's
             projections each go through ``layer_norm`` with that scale, before any bias.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         Every step's output, ``[batch, time, hidden]``, and the final state.
@@ -67,7 +71,8 @@ def rnn(
         ((2, 5, 4), (2, 4))
     """
     weights = input_kernel, hidden_kernel, bias, None, norm_scales
-    outputs, (final,) = _run("rnn", cells.RNN, x, weights, [state], lengths, reverse)
+    how = Recurrence(cells.RNN, bool(reverse), implementation)
+    outputs, (final,) = _run("rnn", how, x, weights, [state], lengths)
     return outputs, final
 
 
@@ -82,6 +87,7 @@ def gru(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """Run ``gru_cell`` along each sequence; the gradient is its rule, back through time.
 
@@ -99,7 +105,8 @@ def gru(
         ((2, 5, 4), [0.0, 0.0, 0.0, 0.0])
     """
     weights = input_kernel, hidden_kernel, bias, hidden_bias, norm_scales
-    outputs, (final,) = _run("gru", cells.GRU, x, weights, [state], lengths, reverse)
+    how = Recurrence(cells.GRU, bool(reverse), implementation)
+    outputs, (final,) = _run("gru", how, x, weights, [state], lengths)
     return outputs, final
 
 
@@ -113,6 +120,7 @@ def lstm(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """Run ``lstm_cell`` and ``lstm_output`` along each sequence, and their rules back through time.
 
@@ -130,35 +138,30 @@ def lstm(
         raise TypeError(f"lstm: state must be a pair (hidden, cell), not {type(state).__name__}.")
     weights = input_kernel, hidden_kernel, bias, None, norm_scales
     parts = [None, None] if state is None else list(state)
-    outputs, (hidden, cell) = _run("lstm", cells.LSTM, x, weights, parts, lengths, reverse)
+    how = Recurrence(cells.LSTM, bool(reverse), implementation)
+    outputs, (hidden, cell) = _run("lstm", how, x, weights, parts, lengths)
     return outputs, (hidden, cell)
 
 
 def _run(
-    op: str,
-    cell: Cell,
-    x: ArrayLike,
-    weights: tuple,
-    state: list,
-    lengths: ArrayLike | None,
-    reverse: bool,
+    op: str, how: Recurrence, x: ArrayLike, weights: tuple, state: list, lengths: ArrayLike | None
 ) -> tuple[Array, list[Array]]:
     x = as_floating(op, x)
     check_rank(op, x, 3, "x", "[batch, time, features]")
     if lengths is not None:
         lengths = as_indices(op, lengths, x.shape[1] + 1, "lengths")
         check_shape(op, lengths, x.shape[:1], "lengths")
-    return _run_compiled(op, cell, bool(reverse), x, weights, state, lengths)
+    return _run_compiled(op, how, x, weights, state, lengths)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run_compiled(
-    op: str, cell: Cell, reverse: bool, x: Array, weights: tuple, state: list, lengths: Array | None
+    op: str, how: Recurrence, x: Array, weights: tuple, state: list, lengths: Array | None
 ) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, *jax.tree.leaves((weights, state)))
     wide = accumulator(dtype)
     input_kernel, hidden_kernel, bias, hidden_bias, norm_scales = jax.tree.map(
-        lambda weight: weight.astype(wide), _checked_weights(op, cell, x, *weights)
+        lambda weight: weight.astype(wide), _checked_weights(op, how.cell, x, *weights)
     )
     (batch, time, _), hidden = x.shape, len(hidden_kernel)
     state = [_initial_state(op, part, (batch, hidden)).astype(wide) for part in state]
@@ -166,19 +169,21 @@ def _run_compiled(
     if lengths is not None:
         x = _unpadded(x, lengths)
         lengths = jnp.where(in_range(lengths, time + 1), lengths, time).astype(jnp.int32)
+    project = partial(dense, implementation=how.implementation)
+    normalize = partial(layer_norm, implementation=how.implementation)
     if norm_scales is None:
-        input_gates = dense(x, input_kernel, bias)
+        gates = project(x, input_kernel, bias)
         outputs, state = recurrence(
-            cell, reverse, input_gates, hidden_kernel, hidden_bias, state, lengths
+            how, gates, hidden_kernel, hidden_bias, jnp.stack(state), lengths
         )
     else:
-        input_gates = layer_norm(dense(x, input_kernel), norm_scales[0], bias)
+        gates = normalize(project(x, input_kernel), norm_scales[0], bias)
 
-        def project(hidden: Array) -> Array:
-            return layer_norm(dense(hidden, hidden_kernel), norm_scales[1], hidden_bias)
+        def hidden_gates(hidden: Array) -> Array:
+            return normalize(project(hidden, hidden_kernel), norm_scales[1], hidden_bias)
 
-        state = vary_like(state, (input_gates, hidden_kernel, norm_scales, hidden_bias, state))
-        outputs, state = _scan_steps(cell, reverse, input_gates, project, state, lengths)
+        state = vary_like(state, (gates, hidden_kernel, norm_scales, hidden_bias, state))
+        outputs, state = _scan_steps(how, gates, hidden_gates, state, lengths)
     return outputs.astype(dtype), [part.astype(dtype) for part in state]
 
 
@@ -201,8 +206,7 @@ _unpadded.defvjp(_unpadded_fwd, _unpadded_bwd)
 
 
 def _scan_steps(
-    cell: Cell,
-    reverse: bool,
+    how: Recurrence,
     input_gates: Array,
     project: Callable[[Array], Array],
     state: Arrays,
@@ -212,12 +216,12 @@ def _scan_steps(
 
     def advance(state: Arrays, inputs: tuple[Array, Array | None]) -> tuple[list[Array], Array]:
         gates, active = inputs
-        state = step(cell, state, gates, project(state[0]), (None, None), active)
+        state = step(how.cell, state, gates, project(state[0]), (None, None), active)
         return state, clear_rows(active, state[0])
 
-    active = None if lengths is None else active_steps(lengths, input_gates.shape[1])
+    active = active_steps(lengths, input_gates.shape[1])
     final, outputs = lax.scan(
-        advance, list(state), swap_time((input_gates, active)), reverse=reverse
+        advance, list(state), swap_time((input_gates, active)), reverse=how.reverse
     )
     return swap_time(outputs), final
 

@@ -3,7 +3,8 @@
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array, lax
+from fnn_kernels.softmax import logits_cotangent, masked_logits, peak_and_total, probabilities
+from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import (
@@ -114,28 +115,3 @@ def as_mask(op: str, mask: ArrayLike, shape: Shape) -> Array:
         )
     check_broadcasts_to(op, mask, shape, "mask")
     return mask.astype(bool)
-
-
-def masked_logits(x: Array, mask: Array | None) -> Array:
-    """``x`` with ``-inf`` where ``mask`` is false."""
-    return x if mask is None else jnp.where(mask, x, -jnp.inf)
-
-
-def peak_and_total(x: Array, axis: int) -> tuple[Array, Array]:
-    """``max(x)`` and ``sum(exp(x - max(x)))``, or 0 and 1 where all of ``x`` is ``-inf``."""
-    peak = lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
-    peak = jnp.where(peak == -jnp.inf, 0, peak)
-    total = jnp.exp(x - peak).sum(axis, keepdims=True)
-    return peak, jnp.where(total == 0, 1, total)
-
-
-def probabilities(logits: Array, axis: int) -> Array:
-    """The arithmetic of ``softmax``, for operators that contain one."""
-    peak, total = peak_and_total(logits, axis)
-    return jnp.exp(logits - peak) / total
-
-
-def logits_cotangent(y: Array, dy: Array, axis: int) -> Array:
-    """The backward rule of ``softmax``, for operators that contain one."""
-    dy = jnp.where(y == 0, 0, dy)  # A masked entry's cotangent is often infinite, as in log(y).
-    return y * (dy - (y * dy).sum(axis, keepdims=True))

@@ -9,6 +9,7 @@ projection and one of the hidden state's, or just one of the two.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 Arrays = Sequence[Array]
@@ -35,12 +36,34 @@ class Cell(NamedTuple):
     def gates(self) -> int:
         return len(self.input_terms)
 
+    @property
+    def kept(self) -> int:
+        """How many arrays the gradient needs besides the hidden state."""
+        return self.states - 1 + self.saved
+
+    @property
+    def keeps_apart(self) -> bool:
+        """Whether the two projections have different cotangents."""
+        return self.input_terms != self.hidden_terms
+
     def terms(self, input_blocks: Arrays, hidden_blocks: Arrays) -> list[Array]:
         """The terms that the blocks of the two projections add up to."""
         terms = dict(zip(self.input_terms, input_blocks, strict=True))
         for term, block in zip(self.hidden_terms, hidden_blocks, strict=True):
             terms[term] = terms[term] + block if term in terms else block
         return [terms[term] for term in range(len(terms))]
+
+
+def clear_rows(active: Array | None, x: Array) -> Array:
+    """``x`` in active rows and zeros in the others."""
+    return x if active is None else jnp.where(active, x, 0)
+
+
+def select_rows(active: Array | None, new: Arrays, old: Arrays) -> list[Array]:
+    """``new`` in active rows and ``old`` in the others."""
+    if active is None:
+        return list(new)
+    return [jnp.where(active, a, b) for a, b in zip(new, old, strict=True)]
 
 
 def _through_sigmoid(y: Array, dy: Array) -> Array:

@@ -1,23 +1,23 @@
 """A keyed hash from positions to random draws, for use inside and outside kernels.
 
-It needs only int32 multiplications, shifts and exclusive-ors, so it gives the same bits on every
+It needs only uint32 multiplications, shifts and exclusive-ors, so it gives the same bits on every
 platform, at a small fraction of the cost of threefry. It is not cryptographic.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 DRAW_BITS = 24
 
 # The multipliers and shifts of `triple32`, found by Chris Wellons's hash prospector.
-_FIRST, _SECOND, _THIRD = np.array([0xED5AD4BB, 0xAC4C1B51, 0x31848BAB], np.uint32).view(np.int32)
-_GOLDEN_RATIO = np.uint32(0x9E3779B9).view(np.int32)
+_FIRST, _SECOND, _THIRD = np.array([0xED5AD4BB, 0xAC4C1B51, 0x31848BAB], np.uint32)
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def _fold(x: Array, shift: int) -> Array:
-    return x ^ lax.shift_right_logical(x, np.int32(shift))
+    return x ^ (x >> shift)
 
 
 def _mix(x: Array, first_seed: Array, second_seed: Array) -> Array:
@@ -28,7 +28,7 @@ def _mix(x: Array, first_seed: Array, second_seed: Array) -> Array:
 
 
 def seeds_from(words: Sequence[Array]) -> tuple[Array, Array]:
-    """Two well-mixed int32 seeds from the int32 words of a key, however alike keys are."""
+    """Two well-mixed seeds from the words of a key, however alike keys are."""
     first, second = words[0], words[0] + _GOLDEN_RATIO
     for word in [*words[1:], words[0]]:
         first = _fold(_mix(word, first + _GOLDEN_RATIO, second), 14)
@@ -37,6 +37,5 @@ def seeds_from(words: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def draw(position: Array, first_seed: Array, second_seed: Array) -> Array:
-    """An int32 that is uniform on ``[0, 2**DRAW_BITS)`` for each int32 position."""
-    hashed = _mix(position, first_seed, second_seed)
-    return lax.shift_right_logical(hashed, np.int32(32 - DRAW_BITS))
+    """A number that is uniform on ``[0, 2**DRAW_BITS)`` for each position."""
+    return _mix(position, first_seed, second_seed) >> (32 - DRAW_BITS)

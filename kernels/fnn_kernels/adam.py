@@ -1,0 +1,127 @@
+"""One Adam step on every parameter, in a single pass and in place.
+
+One call for all of them also tells XLA that each update follows every gradient. Otherwise it
+copies each weight, in case the backward pass still has to read it.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels.compiler import cpu_call
+from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, unravel
+from fnn_kernels.rows import along
+from fnn_kernels.sized import SizedOperation
+
+_BLOCK = 32 * 1024  # The elements in a grid step.
+_LEAST_ELEMENTS = 8 * 1024
+
+
+class Adam(NamedTuple):
+    """What is fixed about the step."""
+
+    b1: float
+    b2: float
+    decays: tuple[bool, ...]
+    """Whether each parameter has weight decay."""
+    applies: bool
+    """Whether to return new parameters, instead of what to add to them."""
+
+
+def _formula(adam: Adam, decays: bool, rates: Sequence[Array], *arrays: Array) -> list[Array]:
+    parameter, gradient, first, second = (x.astype(arrays[-1].dtype) for x in arrays)
+    step_size, eps, decay = (rate.astype(first.dtype) for rate in rates)
+    first = adam.b1 * first + (1 - adam.b1) * gradient
+    second = adam.b2 * second + (1 - adam.b2) * (gradient * gradient)
+    update = step_size * first / (jnp.sqrt(second) + eps)
+    update = update + decay * parameter if decays else update
+    return [(parameter + update if adam.applies else update).astype(arrays[0].dtype), first, second]
+
+
+def _definition(rates: Array, *arrays: Array, adam: Adam) -> tuple[Array, ...]:
+    return tuple(
+        result
+        for i, decays in enumerate(adam.decays)
+        for result in _formula(adam, decays, list(rates), *arrays[4 * i : 4 * i + 4])
+    )
+
+
+def _schedule(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, int, int]]:
+    """Each parameter's first grid step, its steps, and the rows in each. Small ones share steps."""
+    schedule, done = [], 0
+    for shape in shapes:
+        rows, size = math.prod(shape[:-1]), cdiv(_BLOCK, shape[-1])
+        steps = cdiv(rows, size)
+        schedule.append((done // _BLOCK, steps, min(size, rows)))
+        done += (steps - 1) * _BLOCK + min(
+            _BLOCK, math.prod(shape) - (steps - 1) * size * shape[-1]
+        )
+    return schedule
+
+
+def _update_rows(
+    adam: Adam, decays: bool, rates: list[Array], place: tuple[int, int, int], refs: Sequence[Ref]
+) -> None:
+    (first_step, steps, size), (*leading, width) = place, refs[0].shape
+    block, rows = pl.program_id(0) - first_step, math.prod(leading)
+
+    @pl.when((block >= 0) & (block < steps))
+    def _() -> None:
+        @loop(size if rows % size == 0 else minimum(size, rows - block * size))
+        def _(row: Index) -> None:
+            index = unravel(block * size + row, leading) if leading else []
+
+            @along(width)
+            def _(part: pl.Slice) -> None:
+                results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
+                for ref, result in zip(refs[4:], results, strict=True):
+                    ref[*index, part] = result
+
+
+def _adam_kernel(adam: Adam, rates_ref: Ref, *refs: Ref) -> None:
+    inputs, outputs = refs[: 4 * len(adam.decays)], refs[4 * len(adam.decays) :]
+    rates = [rates_ref[i] for i in range(3)]
+    for i, place in enumerate(_schedule([ref.shape for ref in inputs[::4]])):
+        own = *inputs[4 * i : 4 * i + 4], *outputs[3 * i : 3 * i + 3]
+        _update_rows(adam, adam.decays[i], rates, place, own)
+
+
+def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
+    # Reshaping an array would make XLA copy it, so only scalars are.
+    operands = [jnp.atleast_1d(x) for x in arrays]
+    shapes = [x.shape for x in operands[::4]]
+    overwritten = 0 if adam.applies else 1, 2, 3
+    results = cpu_call(
+        partial(_adam_kernel, adam),
+        [floats(*shape) for shape in shapes for _ in range(3)],
+        grid=max(first + steps for first, steps, _ in _schedule(shapes)),
+        input_output_aliases={
+            1 + 4 * i + source: 3 * i + result
+            for i in range(len(shapes))
+            for result, source in enumerate(overwritten)
+        },
+    )(rates, *operands)
+    return [y.reshape(arrays[i // 3 * 4].shape) for i, y in enumerate(results)]
+
+
+def _is_large(rates: Array, *arrays: Array, adam: Adam) -> bool:
+    return sum(x.size for x in arrays[::4]) >= _LEAST_ELEMENTS
+
+
+def step(adam: Adam, rates: Array, groups: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
+    """Each parameter's result and its two new moments.
+
+    Args:
+        adam: The fixed options.
+        rates: The negated step size, epsilon, and the negated share that weight decay takes.
+        groups: Each parameter, its gradient and its two moments.
+    """
+    axes = (None,) * (1 + 4 * len(groups)), (None,) * (3 * len(groups))
+    operation = SizedOperation("adam", _definition, _by_kernel, *axes, _is_large)
+    results = operation(rates, *(x for group in groups for x in group), adam=adam)
+    return [results[i : i + 3] for i in range(0, len(results), 3)]

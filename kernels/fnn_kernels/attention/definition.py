@@ -1,0 +1,60 @@
+"""Attention in plain JAX."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from fnn_kernels.dropout import dropout
+from fnn_kernels.precision import wide
+from fnn_kernels.softmax import logits_cotangent, masked_logits, probabilities
+
+
+def rows_in_use(mask: Array) -> tuple[Array, Array]:
+    """Which queries see a key, and which keys are seen: ``[batch, heads or 1, time or 1]``.
+
+    The others are cleared, because a weight of 0 would not hide a NaN from the matrix products.
+    """
+    return (mask != 0).any(3), (mask != 0).any(2)
+
+
+def _weights(
+    query: Array, key: Array, value: Array, mask: Array | None, scale: float, causal: bool
+) -> tuple[Array, Array, Array, Array]:
+    q, k, v = wide(query), wide(key), wide(value)
+    if mask is not None:
+        sees, seen = (used.swapaxes(1, 2)[..., None] for used in rows_in_use(mask))
+        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
+    scores = masked_logits(scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
+    if causal:
+        scores = masked_logits(scores, jnp.tri(*scores.shape[2:], dtype=bool))
+    return q, k, v, probabilities(scores, -1)
+
+
+def _dropped(weights: Array, drop: tuple) -> Array:
+    if drop[0] is None:
+        return weights
+    rows = weights.reshape(weights.shape[0], math.prod(weights.shape[1:]))
+    return dropout.definition(rows, *drop).reshape(weights.shape)
+
+
+def output(
+    query: Array, key: Array, value: Array, mask: Array, *drop: Array, scale: float, causal: bool
+) -> Array:
+    *_, v, weights = _weights(query, key, value, mask, scale, causal)
+    return jnp.einsum("bhqk,bkhd->bqhd", _dropped(weights, drop), v).astype(value.dtype)
+
+
+def gradients(
+    query: Array, key: Array, value: Array, mask: Array, *rest: Array, scale: float, causal: bool
+) -> tuple[Array, ...]:
+    drop, dy = rest[:-1], wide(rest[-1])
+    q, k, v, weights = _weights(query, key, value, mask, scale, causal)
+    dweights = _dropped(jnp.einsum("bqhd,bkhd->bhqk", dy, v), drop)
+    dscores = scale * logits_cotangent(weights, dweights, -1)
+    results = (
+        jnp.einsum("bhqk,bkhd->bqhd", dscores, k),
+        jnp.einsum("bhqk,bqhd->bkhd", dscores, q),
+        jnp.einsum("bhqk,bqhd->bkhd", _dropped(weights, drop), dy),
+    )
+    return tuple(result.astype(value.dtype) for result in results)

@@ -1,0 +1,50 @@
+"""The products of a dense layer, on ``[rows, features]`` arrays."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from fnn_kernels.gemm import gemm
+from fnn_kernels.precision import wide
+from fnn_kernels.sized import SizedOperation
+
+_LEAST_PRODUCTS = 500_000
+_LEAST_ROWS = 12  # Fewer do not repay packing the weights.
+
+
+def _output(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, relu: bool) -> Array:
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    y = jnp.matmul(x, kernel.T if transposed else kernel, preferred_element_type=dtype)
+    y = y if bias is None else y + bias
+    return (jnp.maximum(y, 0) if relu else y).astype(x.dtype)
+
+
+def _output_by_kernel(
+    x: Array, kernel: Array, bias: Array | None, *, transposed: bool, relu: bool
+) -> Array:
+    return gemm(x, kernel, bias, transpose_b=transposed, relu=relu)[0]
+
+
+def _output_is_large(x: Array, kernel: Array, bias: Array | None, **options: bool) -> bool:
+    return len(x) >= _LEAST_ROWS and len(x) * kernel.size >= _LEAST_PRODUCTS
+
+
+def _weight_gradients(x: Array, dy: Array) -> tuple[Array, Array]:
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    return jnp.matmul(x.T, dy, preferred_element_type=dtype), wide(dy).sum(0)
+
+
+def _weight_gradients_by_kernel(x: Array, dy: Array) -> list[Array]:
+    return gemm(x, dy, transpose_a=True, sum_b=True)
+
+
+output = SizedOperation(
+    "dense", _output, _output_by_kernel, (0, None, None), (0,), _output_is_large
+)
+weight_gradients = SizedOperation(
+    "dense's weight gradients",
+    _weight_gradients,
+    _weight_gradients_by_kernel,
+    (0, 0),
+    (None, None),
+    lambda x, dy: x.size * dy.shape[1] >= _LEAST_PRODUCTS,
+)

@@ -1,0 +1,247 @@
+"""A blocked matrix product, with either operand transposed, and a fused bias and ReLU.
+
+A grid step owns a block of the result. For each stretch of the sum it packs its part of the right
+operand, which then stays in the second-level cache while the left one passes a tile at a time.
+"""
+
+import itertools
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.loops import (
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    even_size,
+    floats,
+    fold,
+    loop,
+    minimum,
+    unravel,
+)
+from fnn_kernels.matmul import panels, product, tile_rows
+
+_DEPTH = 256  # Of a stretch. A tile's rows of the left operand then fit the first-level cache.
+_PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
+
+# Costs for choosing the blocks, in vector multiply-adds.
+_PACK_COST, _TRANSPOSE_COST, _READ_COST = 0.5, 1.0, 0.15  # For each element.
+_WAKE_COST = 60_000
+_IMBALANCE = 0.03  # The share of a step for which the other cores are expected to wait.
+
+
+class _Plan(NamedTuple):
+    transpose_a: bool
+    transpose_b: bool
+    relu: bool
+    depth: int
+    stretch: int
+    rows: Cover
+    """The steps' blocks of rows."""
+    columns: Cover
+    tiles: Cover
+    """The tiles' rows within a block."""
+    panels: Cover
+
+    @property
+    def stretches(self) -> int:
+        return cdiv(self.depth, self.stretch)
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    relu: bool = False,
+    sum_b: bool = False,
+) -> list[Array]:
+    """``op(a) @ op(b) + bias``, followed, if ``sum_b``, by the sum of the rows of ``op(b)``."""
+    rows, depth = a.shape[::-1] if transpose_a else a.shape
+    columns = b.shape[0 if transpose_b else 1]
+    plan = _plan(rows, depth, columns, transpose_a, transpose_b, relu)
+    lanes = current_cpu().lanes
+    width = cdiv(plan.panels.size, lanes) * lanes
+    tiles = plan.tiles.blocks if plan.stretches > 1 else 1
+    return cpu_call(
+        partial(_gemm_kernel, plan),
+        [floats(rows, columns), *[floats(columns)] * sum_b],
+        grid=plan.rows.blocks * plan.columns.blocks,
+        scratch_shapes=[
+            # An odd number of rows keeps the panels out of each other's cache sets.
+            (_PACKED_TILES, plan.stretch | 1, cdiv(plan.tiles.size, lanes) * lanes),
+            (plan.panels.blocks, plan.stretch | 1, width),
+            (tiles, plan.panels.blocks, plan.tiles.size, width),
+            (plan.panels.blocks, width),
+        ],
+    )(a, b, bias)
+
+
+def _plan(
+    rows: int, depth: int, columns: int, transpose_a: bool, transpose_b: bool, relu: bool
+) -> _Plan:
+    cpu = current_cpu()
+    stretch = depth if depth <= 1.5 * _DEPTH else even_size(depth, _DEPTH, 8)
+    width = panels(columns).size
+    height = tile_rows(width, rows)
+    widest = max(cpu.cache_floats // 2 // stretch, width)
+    # Unfinished sums wait in scratch memory, which this bounds.
+    tallest = rows if stretch == depth else 8 * cpu.cache_floats // min(widest, columns)
+    read_a = _PACK_COST if transpose_a else _READ_COST
+    read_b = _TRANSPOSE_COST if transpose_b else _PACK_COST
+
+    def cost(blocks: tuple[Cover, Cover]) -> float:
+        down, across = blocks
+        products = cdiv(down.size, height) * height * cdiv(across.size, width) * width / cpu.lanes
+        step = depth * (products + down.size * read_a + across.size * read_b)
+        steps = down.blocks * across.blocks
+        return step * (cdiv(steps, cpu.cores) + _IMBALANCE) + _WAKE_COST * (steps > 1)
+
+    def cuts(total: int, limit: int, multiple: int) -> list[Cover]:
+        fewest = cdiv(total, limit)
+        counts = range(fewest, fewest + 2 * cpu.cores + 1)
+        return sorted(
+            {Cover.of(total, cdiv(cdiv(total, n), multiple) * multiple, multiple) for n in counts}
+        )
+
+    down, across = min(
+        itertools.product(cuts(rows, tallest, height), cuts(columns, widest, width)), key=cost
+    )
+    tiles, columns_in_block = Cover(down.size, height), Cover(across.size, width)
+    return _Plan(
+        transpose_a, transpose_b, relu, depth, stretch, down, across, tiles, columns_in_block
+    )
+
+
+def pack_panels(
+    source_ref: Ref,
+    packed_ref: Ref,
+    cover: Cover,
+    first_column: Index,
+    first_row: Index,
+    depth: int,
+    *,
+    transposed: bool,
+) -> None:
+    """Copies ``depth`` rows of a matrix, or of its transpose, to ``packed_ref[panel, row, :]``."""
+
+    def columns(panel: Index) -> pl.Slice:
+        return pl.ds(first_column + cover.start(panel), cover.size)
+
+    rows = Cover(depth, min(depth, current_cpu().lanes if transposed else 4))
+
+    def copy(panel: Index, block: Index) -> None:
+        part = pl.ds(first_row + rows.start(block), rows.size)
+        if not transposed:
+            packed_ref[panel, rows.part(block), : cover.size] = source_ref[part, columns(panel)]
+            return
+        for start in range(0, cover.size, current_cpu().lanes):
+            size = min(current_cpu().lanes, cover.size - start)
+            square = source_ref[pl.ds(columns(panel).start + start, size), part]
+            packed_ref[panel, rows.part(block), start : start + size] = square.T
+
+    # The inner loop follows the source's memory.
+    if transposed:
+        loop(cover.blocks)(lambda panel: loop(rows.blocks)(lambda block: copy(panel, block)))
+    else:
+        loop(rows.blocks)(lambda block: loop(cover.blocks)(lambda panel: copy(panel, block)))
+
+
+def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:
+    out_ref, *sum_refs, left_ref, right_ref, partial_ref, column_sums_ref = refs
+    down, across = unravel(pl.program_id(0), (plan.rows.blocks, plan.columns.blocks))
+    top, first_column = plan.rows.start(down), plan.columns.start(across)
+    height, width = plan.tiles.size, plan.panels.size
+    stretches = Cover(plan.depth, plan.stretch)
+
+    @loop(plan.stretches)
+    def _(stretch: Index) -> None:
+        # The last stretch is packed whole, and its sum skips what the one before has covered.
+        start = stretches.start(stretch)
+        skip = 0 if plan.depth % plan.stretch == 0 else stretch * plan.stretch - start
+        pack_panels(
+            b_ref,
+            right_ref,
+            plan.panels,
+            first_column,
+            start,
+            plan.stretch,
+            transposed=plan.transpose_b,
+        )
+
+        def accumulate(value: Array, kept_ref: Ref, finish) -> None:  # type: ignore[no-untyped-def]
+            if plan.stretches == 1:
+                return finish(value)
+            kept_ref[...] = value = value + jnp.where(stretch == 0, 0, kept_ref[...])
+            return pl.when(stretch == plan.stretches - 1)(lambda: finish(value))
+
+        def columns(panel: Index) -> pl.Slice:
+            return pl.ds(first_column + plan.panels.start(panel), width)
+
+        def sum_panel(panel: Index) -> None:
+            def finish(total: Array) -> None:
+                sum_refs[0][columns(panel)] = total
+
+            def add(k: Index, total: Array) -> Array:
+                return total + right_ref[panel, k + skip, :width]
+
+            total = fold(plan.stretch - skip, add, jnp.zeros(width), unroll=4)
+            accumulate(total, column_sums_ref.at[panel, :width], finish)
+
+        def multiply(tile: Index, column) -> None:  # type: ignore[no-untyped-def]
+            rows = pl.ds(top + plan.tiles.start(tile), height)
+
+            @loop(plan.panels.blocks)
+            def _(panel: Index) -> None:
+                def finish(total: Array) -> None:
+                    if bias_ref is not None:
+                        total += bias_ref[columns(panel)]
+                    out_ref[rows, columns(panel)] = jnp.maximum(total, 0) if plan.relu else total
+
+                total = product(
+                    plan.stretch - skip,
+                    lambda k: column(rows, k + skip),
+                    lambda k: right_ref[panel, k + skip, :width],
+                    jnp.zeros((height, width)),
+                )
+                kept_ref = partial_ref.at[tile if plan.stretches > 1 else 0, panel, :, :width]
+                accumulate(total, kept_ref, finish)
+
+        if sum_refs:
+            pl.when(down == 0)(lambda: loop(plan.panels.blocks)(sum_panel))
+        if not plan.transpose_a:
+            loop(plan.tiles.blocks)(
+                partial(multiply, column=lambda rows, k: a_ref[rows, start + k])
+            )
+            return
+
+        @loop(cdiv(plan.tiles.blocks, _PACKED_TILES))
+        def _(group: Index) -> None:
+            first = group * _PACKED_TILES
+            # Whole vectors copy faster, so each tile comes with its neighbours on one side.
+            span = min(left_ref.shape[-1], a_ref.shape[1])
+
+            def origin(slot: Index) -> tuple[Index, Index]:
+                wanted = top + plan.tiles.start(minimum(first + slot, plan.tiles.blocks - 1))
+                copied = minimum(wanted, a_ref.shape[1] - span)
+                return copied, wanted - copied
+
+            sources = [origin(slot)[0] for slot in range(min(_PACKED_TILES, plan.tiles.blocks))]
+
+            @loop(plan.stretch)
+            def _(k: Index) -> None:
+                for slot, source in enumerate(sources):
+                    left_ref[slot, k, :span] = a_ref[start + k, pl.ds(source, span)]
+
+            @loop(minimum(_PACKED_TILES, plan.tiles.blocks - first))
+            def _(slot: Index) -> None:
+                lanes = pl.ds(origin(slot)[1], height)
+                multiply(first + slot, lambda rows, k: left_ref[slot, k, lanes])

@@ -1,0 +1,33 @@
+"""The time loop of a recurrent network, given the input's projection at every step.
+
+Arrays:
+    gates: ``[batch, time, gates * hidden]``, the input's projection.
+    kernel: ``[hidden, gates * hidden]``; ``bias`` goes with it.
+    state: ``[states, batch, hidden]``.
+    previous: ``[batch, time, hidden]``, the hidden state before each step.
+    saved: ``[time, batch, parts * hidden]``, the rest of that state and what the cell saved.
+"""
+
+from typing import Any
+
+from jax import Array
+
+from fnn_kernels.recurrent import definition, kernels
+from fnn_kernels.sized import SizedOperation
+
+
+def _is_long(sequence: Array, *others: Array | None, **options: Any) -> bool:
+    # One step does not repay packing the weights.
+    return sequence.shape[1] > 1 and sequence.shape[0] * sequence.shape[1] >= 32
+
+
+_FORWARD = "recurrence", definition.forward, kernels.forward, (0, None, None, 1, 0)
+_BACKWARD = "recurrence's gradient", definition.backward, kernels.backward, (0, 1, 0, 1, None, 0)
+
+# (gates, kernel, bias, state, lengths) -> outputs, state; with save=True also previous, saved.
+forward = SizedOperation(*_FORWARD, (0, 1), _is_long)
+forward_saving = SizedOperation(*_FORWARD, (0, 1, 0, 1), _is_long)
+# (doutputs, dstate, previous, saved, kernel, lengths) -> dstate, dgates; then, for a cell that
+# keeps the two projections apart, the cotangent of the state's.
+backward = SizedOperation(*_BACKWARD, (1, 0), _is_long)
+backward_apart = SizedOperation(*_BACKWARD, (1, 0, 0), _is_long)

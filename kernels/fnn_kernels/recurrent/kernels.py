@@ -1,0 +1,236 @@
+"""The recurrence as Pallas kernels. Each grid step takes some sequences through all their steps.
+
+The state has two copies, read and written in turn, so blocks may overlap at ragged edges.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels.cells import Cell, clear_rows, select_rows
+from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.gemm import pack_panels
+from fnn_kernels.loops import Cover, Index, Ref, cdiv, chunks, floats, loop, round_up, steps_for
+from fnn_kernels.matmul import panels, product, tile_rows
+from fnn_kernels.rows import padded
+
+_MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
+_UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
+
+
+class _Plan(NamedTuple):
+    cell: Cell
+    reverse: bool
+    rows: Cover
+    hidden: int
+
+    def each_unit(self, body: Callable[[Index, pl.Slice], None]) -> None:
+        """A decorator that runs its function on each slice of each of the step's rows."""
+        lanes = current_cpu().lanes
+        units = Cover.of(self.hidden, _UNIT_VECTORS * lanes, lanes)
+        loop(self.rows.size)(
+            lambda row: loop(units.blocks)(lambda block: body(row, units.part(block)))
+        )
+
+    def block(self, number: int, units: pl.Slice) -> pl.Slice:
+        """Where some hidden units lie in an array of several gates."""
+        return pl.ds(number * self.hidden + units.start, units.size)
+
+
+def _plan(cell: Cell, reverse: bool, batch: int, time: int, hidden: int) -> _Plan:
+    cpu = current_cpu()
+    steps = min(steps_for(batch * time * cell.gates * hidden**2 / cpu.lanes), cpu.cores)
+    steps = round_up(cdiv(batch, _MOST_ROWS), steps)
+    return _Plan(cell, reverse, Cover.of(batch, cdiv(batch, steps)), hidden)
+
+
+def _packed_shape(depth: int, cover: Cover) -> tuple[int, ...]:
+    return cover.blocks, depth, round_up(cover.size, current_cpu().lanes)
+
+
+def _multiply(
+    left_ref: Ref,
+    packed_ref: Ref,
+    cover: Cover,
+    finish: Callable[[pl.Slice, pl.Slice, Array], None],
+) -> None:
+    """Hands each tile of ``left @ packed`` to ``finish``, with its rows and columns."""
+    rows = left_ref.shape[0]
+
+    @loop(cover.blocks)
+    def _(panel: Index) -> None:
+        def tile(start: Index, height: int) -> None:
+            total = product(
+                packed_ref.shape[1],
+                lambda k: left_ref[pl.ds(start, height), k],
+                lambda k: packed_ref[panel, k, : cover.size],
+                jnp.zeros((height, cover.size)),
+            )
+            finish(pl.ds(start, height), cover.part(panel), total)
+
+        # Heights differ by one at most: a low tile would wait on its own sums.
+        count = cdiv(rows, tile_rows(cover.size))
+        low, taller = divmod(rows, count)
+        loop(taller)(lambda i: tile(i * (low + 1), low + 1))
+        chunks((count - taller) * low, low)(lambda i, _: tile(taller * (low + 1) + i, low))
+
+
+def _is_active(lengths_ref: Ref, example: Index, t: Index) -> Array | None:
+    return None if lengths_ref is None else t < lengths_ref[example]
+
+
+def _recurrent_kernel(
+    plan: _Plan,
+    gates_ref: Ref,
+    kernel_ref: Ref,
+    bias_ref: Ref,
+    initial_ref: Ref,
+    lengths_ref: Ref,
+    outputs_ref: Ref,
+    final_ref: Ref,
+    *refs: Ref,
+) -> None:
+    *kept_refs, packed_ref, state_ref, projected_ref = refs
+    cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), gates_ref.shape[1]
+    columns = panels(kernel_ref.shape[1])
+    pack_panels(kernel_ref, packed_ref, columns, 0, 0, plan.hidden, transposed=False)
+
+    @plan.each_unit
+    def _(row: Index, units: pl.Slice) -> None:
+        state_ref[0, :, row, units] = initial_ref[:, first + row, units]
+
+    def store_projection(rows: pl.Slice, part: pl.Slice, total: Array) -> None:
+        projected_ref[rows, part] = total if bias_ref is None else total + bias_ref[part]
+
+    @loop(time)
+    def _(step: Index) -> None:
+        t, now = time - 1 - step if plan.reverse else step, step & 1
+        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection)
+
+        @plan.each_unit
+        def _(row: Index, units: pl.Slice) -> None:
+            example, blocks = first + row, [plan.block(gate, units) for gate in range(cell.gates)]
+            old = [state_ref[now, part, row, units] for part in range(cell.states)]
+            terms = cell.terms(
+                [gates_ref[example, t, block] for block in blocks],
+                [projected_ref[row, block] for block in blocks],
+            )
+            new, saved = cell.forward(old, terms)
+            active = _is_active(lengths_ref, example, t)
+            outputs_ref[example, t, units] = clear_rows(active, new[0])
+            for part, value in enumerate(select_rows(active, new, old)):
+                state_ref[1 - now, part, row, units] = value
+            if kept_refs:
+                previous_ref, saved_ref = kept_refs
+                previous_ref[example, t, units] = old[0]
+                for part, value in enumerate([*old[1:], *saved]):
+                    saved_ref[t, example, plan.block(part, units)] = value
+
+    @plan.each_unit
+    def _(row: Index, units: pl.Slice) -> None:
+        final_ref[:, first + row, units] = state_ref[time & 1, :, row, units]
+
+
+def forward(
+    gates: Array,
+    kernel: Array,
+    bias: Array | None,
+    state: Array,
+    lengths: Array | None,
+    *,
+    cell: Cell,
+    reverse: bool,
+    save: bool,
+) -> list[Array]:
+    (batch, time, width), hidden = gates.shape, len(kernel)
+    plan = _plan(cell, reverse, batch, time, hidden)
+    kept = [floats(batch, time, hidden), floats(time, batch, cell.kept * hidden)] * save
+    return cpu_call(
+        partial(_recurrent_kernel, plan),
+        [floats(batch, time, hidden), floats(*state.shape), *kept],
+        grid=plan.rows.blocks,
+        scratch_shapes=[
+            _packed_shape(hidden, panels(width)),
+            padded(2, cell.states, plan.rows.size, hidden),
+            padded(plan.rows.size, width),
+        ],
+    )(gates, kernel, bias, state, lengths)
+
+
+def _recurrent_gradient_kernel(
+    plan: _Plan,
+    doutputs_ref: Ref,
+    dfinal_ref: Ref,
+    previous_ref: Ref,
+    saved_ref: Ref,
+    kernel_ref: Ref,
+    lengths_ref: Ref,
+    dinitial_ref: Ref,
+    *refs: Ref,
+) -> None:
+    *dgates_refs, packed_ref, dstate_ref, dprojected_ref = refs
+    cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), doutputs_ref.shape[1]
+    columns = panels(plan.hidden)
+    pack_panels(kernel_ref, packed_ref, columns, 0, 0, kernel_ref.shape[1], transposed=True)
+
+    @plan.each_unit
+    def _(row: Index, units: pl.Slice) -> None:
+        dstate_ref[0, : cell.states, row, units] = dfinal_ref[:, first + row, units]
+
+    @loop(time)
+    def _(step: Index) -> None:
+        t, now = step if plan.reverse else time - 1 - step, step & 1
+
+        @plan.each_unit
+        def _(row: Index, units: pl.Slice) -> None:
+            example = first + row
+            parts = [saved_ref[t, example, plan.block(part, units)] for part in range(cell.kept)]
+            parts.insert(0, previous_ref[example, t, units])
+            dnew = [dstate_ref[now, part, row, units] for part in range(cell.states)]
+            dold, dterms = cell.backward(
+                parts[: cell.states],
+                parts[cell.states :],
+                [dnew[0] + doutputs_ref[example, t, units], *dnew[1:]],
+            )
+            active = _is_active(lengths_ref, example, t)
+            dterms = [clear_rows(active, dterm) for dterm in dterms]
+            for gate in range(cell.gates):
+                block, terms = plan.block(gate, units), (cell.input_terms, cell.hidden_terms)
+                dprojected_ref[row, block] = dterms[cell.hidden_terms[gate]]
+                for ref, term in zip(dgates_refs, terms, strict=False):
+                    ref[example, t, block] = dterms[term[gate]]
+            # The hidden state's part waits in a spare slot for the product to be added to it.
+            for part, value in enumerate(select_rows(active, dold, dnew)):
+                dstate_ref[1 - now, part or cell.states, row, units] = value
+
+        def add_product(rows: pl.Slice, part: pl.Slice, total: Array) -> None:
+            dstate_ref[1 - now, 0, rows, part] = (
+                total + dstate_ref[1 - now, cell.states, rows, part]
+            )
+
+        _multiply(dprojected_ref, packed_ref, columns, add_product)
+
+    @plan.each_unit
+    def _(row: Index, units: pl.Slice) -> None:
+        dinitial_ref[:, first + row, units] = dstate_ref[time & 1, : cell.states, row, units]
+
+
+def backward(
+    doutputs: Array, dfinal: Array, *others: Array | None, cell: Cell, reverse: bool
+) -> list[Array]:
+    batch, time, hidden = doutputs.shape
+    plan, width = _plan(cell, reverse, batch, time, hidden), cell.gates * hidden
+    return cpu_call(
+        partial(_recurrent_gradient_kernel, plan),
+        [floats(*dfinal.shape), *[floats(batch, time, width)] * (1 + cell.keeps_apart)],
+        grid=plan.rows.blocks,
+        scratch_shapes=[
+            _packed_shape(width, panels(hidden)),
+            padded(2, cell.states + 1, plan.rows.size, hidden),
+            padded(plan.rows.size, width),
+        ],
+    )(doutputs, dfinal, *others)

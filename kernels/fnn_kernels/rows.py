@@ -1,0 +1,95 @@
+"""Loops for kernels that take a matrix one row at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels.compiler import current_cpu
+from fnn_kernels.loops import Index, Ref, cdiv, chunks, even_size, fold, loop, minimum
+
+_BLOCK_ELEMENTS = 32 * 1024
+_MOST_BLOCKS = 512
+_LINE = 16
+_CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
+
+
+class RowBlocks(NamedTuple):
+    """Disjoint blocks of rows, one for each grid step. The shape alone decides them."""
+
+    rows: int
+    size: int
+
+    @classmethod
+    def of(cls, rows: int, width: int) -> "RowBlocks":
+        return cls(rows, even_size(rows, max(_BLOCK_ELEMENTS // width, cdiv(rows, _MOST_BLOCKS))))
+
+    @property
+    def count(self) -> int:
+        return cdiv(self.rows, self.size)
+
+    def each_row(self, body: Callable[[Index], None]) -> None:
+        """A decorator that runs its function on each row of this step's block."""
+        first = pl.program_id(0) * self.size
+        count = self.size if self.rows % self.size == 0 else minimum(self.size, self.rows - first)
+        loop(count)(lambda row: body(first + row))
+
+
+def along(width: int) -> Callable[[Callable[[pl.Slice], None]], None]:
+    """A decorator that runs its function on disjoint slices that cover a row."""
+    chunk = _CHUNK_VECTORS * current_cpu().lanes
+    return lambda body: chunks(width, chunk)(lambda start, size: body(pl.ds(start, size)))
+
+
+def _reduce_along(
+    width: int,
+    terms: Callable[[pl.Slice], Sequence[Array]],
+    initial: Sequence[float],
+    combine: Callable[[Array, Array], Array],
+    reduce: Callable[[Array], Array],
+) -> list[Array]:
+    chunk = _CHUNK_VECTORS * current_cpu().lanes
+    whole, rest = divmod(width, chunk)
+
+    def step(i: Index, totals: list[Array]) -> list[Array]:
+        return list(map(combine, totals, terms(pl.ds(i * chunk, chunk))))
+
+    parts = [fold(whole, step, [jnp.full(chunk, x, jnp.float32) for x in initial])] if whole else []
+    parts += [list(terms(pl.ds(whole * chunk, rest)))] if rest else []
+    reduced = [[reduce(values) for values in part] for part in parts]
+    return reduced[0] if len(reduced) == 1 else list(map(combine, *reduced))
+
+
+def sums_along(width: int, count: int, terms: Callable[[pl.Slice], Sequence[Array]]) -> list[Array]:
+    """The sums over a row of the ``count`` arrays that ``terms`` gives for each slice of it."""
+    return _reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
+
+
+def peak_along(width: int, values: Callable[[pl.Slice], Array]) -> Array:
+    """What softmax subtracts from a row: its maximum, or 0 if that is ``-inf``."""
+
+    def larger(a: Array, b: Array) -> Array:
+        return jnp.where(a > b, a, b)  # One instruction. A NaN that it skips still spoils the sum.
+
+    (peak,) = _reduce_along(width, lambda part: [values(part)], [-jnp.inf], larger, jnp.max)
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def positions(part: pl.Slice) -> Array:
+    """The indices in a slice."""
+    return part.start + jnp.arange(part.size, dtype=jnp.int32)
+
+
+def padded(*shape: int) -> tuple[int, ...]:
+    """A scratch shape whose rows are an odd number of cache lines, so fall in different sets."""
+    return *shape[:-1], (cdiv(shape[-1], _LINE) | 1) * _LINE
+
+
+def clear(ref: Ref) -> None:
+    """Fills a vector with zeros."""
+
+    @along(ref.shape[0])
+    def _(part: pl.Slice) -> None:
+        ref[part] = jnp.zeros(part.size)

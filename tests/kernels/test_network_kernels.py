@@ -1,0 +1,133 @@
+"""The dense, norm, loss, attention and recurrent kernels against their definitions in float64.
+
+The operator table checks the definitions. Sizes here are ragged, and span several blocks.
+"""
+
+import contextlib
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fnn_kernels.compiler import TILE_SETS, interpreted, use_cpu
+from fnn_kernels.gemm import gemm
+
+from functional_nn import ops
+from tests.ops.table import Sample, booleans, integers, key, normal, run_once, uniform
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+
+
+def compare(op, sample, mode=None, tolerance=1e-5):
+    rng = np.random.default_rng(0)
+    operands = sample.operands(rng)
+    floating = [i for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    def call(implementation, values):
+        arrays = (dict(enumerate(operands)) | dict(zip(floating, values, strict=True))).values()
+        return jax.tree.leaves(sample.call(partial(op, implementation=implementation), arrays))
+
+    def program(implementation, values, cotangents):
+        results, pullback = jax.vjp(partial(call, implementation), values)
+        return *results, *pullback(cotangents)[0]
+
+    values = [operands[i] for i in floating]
+    results = jax.eval_shape(partial(call, "xla"), values)
+    cotangents = [rng.normal(size=y.shape).astype(y.dtype) for y in results]
+    with mode or contextlib.nullcontext():
+        got = run_once(partial(program, "pallas"), values, cotangents)
+    with jax.enable_x64():
+        want = run_once(partial(program, "xla"), *jax.tree.map(np.float64, (values, cotangents)))
+    for index, pair in enumerate(zip(got, want, strict=True)):
+        assert relative_error(*pair) < tolerance, f"result or gradient {index}"
+
+
+def sequences(gates, batch, time, hidden, **options):
+    weights = normal(5, gates * hidden, scale=0.4), normal(hidden, gates * hidden, scale=0.15)
+    return Sample(normal(batch, time, 5), *weights, normal(gates * hidden), **options)
+
+
+def heads(batch, queries, keys, depth, value_depth, **options):
+    shapes = (queries, depth), (keys, depth), (keys, value_depth)
+    return Sample(*(normal(batch, time, 2, size) for time, size in shapes), **options)
+
+
+CASES = {
+    "dense": (ops.dense, Sample(normal(53, 41), normal(41, 35), normal(35), activation="relu")),
+    "dropout": (ops.dropout, Sample(normal(701, 7, 11), key(), rate=0.3)),
+    "dropout-long": (ops.dropout, Sample(normal(2, 70001), key(), rate=0.3)),
+    "cross_entropy": (
+        ops.cross_entropy,
+        Sample(
+            normal(451, 77, scale=5, mean=100),
+            integers(451, high=77),
+            label_smoothing=0.1,
+            ignore_index=3,
+        ),
+    ),
+    "layer_norm": (ops.layer_norm, Sample(normal(451, 77, mean=1e4), normal(77), normal(77))),
+    "batch_norm": (
+        ops.batch_norm,
+        Sample(normal(41, 5, 5, 37, mean=20), normal(37), normal(37), activation="relu"),
+    ),
+    "batch_norm-residual": (
+        ops.batch_norm,
+        Sample(normal(9, 4, 3), normal(3), activation="relu", residual=normal(9, 4, 3)),
+    ),
+    "batch_norm-evaluation": (
+        ops.batch_norm,
+        Sample(normal(9, 10), statistics=(normal(10), uniform(10, low=0.5))),
+    ),
+    "attention": (
+        ops.dot_product_attention,
+        heads(2, 13, 37, 10, 19, mask=booleans(2, 1, 13, 37, rate=0.1), causal=True),
+    ),
+    "attention-dropout": (
+        ops.dot_product_attention,
+        heads(3, 1, 7, 16, 3, mask=booleans(2, 1, 7), dropout_rate=0.3, dropout_key=key()),
+    ),
+    "rnn": (ops.rnn, sequences(1, 101, 6, 3)),
+    "gru": (
+        ops.gru,
+        sequences(3, 23, 5, 37, hidden_bias=normal(37), lengths=integers(23, high=6), reverse=True),
+    ),
+    "lstm": (
+        ops.lstm,
+        sequences(4, 7, 4, 21, state=(normal(21), normal(7, 21)), lengths=integers(7, high=5)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_their_definitions(name):
+    compare(*CASES[name])
+
+
+@pytest.mark.parametrize("name", ["dense", "attention-dropout", "layer_norm", "lstm"])
+def test_kernels_run_in_the_interpreter(name):
+    compare(*CASES[name], mode=interpreted())
+
+
+@pytest.mark.parametrize(("name", "tiles"), [("gru", "avx512"), ("attention", "neon")])
+def test_kernels_with_another_processors_tiles(name, tiles):
+    compare(*CASES[name], mode=use_cpu(TILE_SETS[tiles]._replace(cores=5)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = rng.permutation([rng.integers(1, size) for size in (20, 300, 1500)])
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth), (depth, columns)))
+    flips = {"transpose_a": bool(seed & 1), "transpose_b": bool(seed & 2)}
+    stored = [x.T if flip else x for x, flip in zip((a, b), flips.values(), strict=True)]
+    results = []
+    for cores in (1, 7):
+        with use_cpu(list(TILE_SETS.values())[seed // 2]._replace(cores=cores)):
+            results.append(run_once(partial(gemm, **flips, sum_b=True), *stored))
+    assert relative_error(results[0][0], np.float64(a) @ b) < 1e-6
+    assert relative_error(results[0][1], np.float64(b).sum(0)) < 1e-6
+    jax.tree.map(np.testing.assert_array_equal, *results)

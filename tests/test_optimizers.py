@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from functional_nn import optimizers
+
+
+def descend(optimizer, parameters):
+    def step(carry, _):
+        parameters, state = carry
+        return optimizers.step(
+            optimizer, jax.tree.map(jnp.sin, parameters), state, parameters
+        ), None
+
+    return jax.lax.scan(step, (parameters, optimizer.init(parameters)), length=5)[0][0]
+
+
+@pytest.mark.parametrize(("chain", "weight_decay"), [(optimizers.chain, 0.3), (optax.chain, 0.0)])
+def test_adam_follows_optax(chain, weight_decay):
+    rng = np.random.default_rng(0)
+    shapes = {"small": (7,), "blocks": (3, 90, 301), "scalar": (), "wide": (2, 40000), "z": (9, 2)}
+    parameters = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    arguments = optax.linear_schedule(0.1, 0.01, 5), 0.8, 0.95, 1e-2
+    decay = {"weight_decay": weight_decay, "mask": lambda p: {k: p[k].ndim > 1 for k in p}}
+    got = descend(chain(optax.clip(0.5), optimizers.adam(*arguments, **decay)), parameters)
+    want = descend(optax.chain(optax.clip(0.5), optax.adamw(*arguments, **decay)), parameters)
+    for name in shapes:
+        np.testing.assert_allclose(got[name], want[name], atol=2e-6)
+
+
+def test_half_precision_parameters_keep_their_dtype():
+    parameters = jnp.full(20000, 1e-4, jnp.float16)  # Whose square float16 cannot hold.
+    result = descend(optimizers.adam(1e-5), parameters)
+    assert result.dtype == jnp.float16
+    np.testing.assert_allclose(result, 5e-5, rtol=0.05)
