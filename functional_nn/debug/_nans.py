@@ -113,8 +113,15 @@ def _search_within(equation: JaxprEqn, operands: list[Any], steps: tuple[int, ..
             state = _search(params["body_jaxpr"], operands[first:second] + state, (*steps, step))
             step += 1
     elif equation.primitive.name == "scan":
-        first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
+        # What is not scanned over has the same rank inside the body as outside.
+        body = params["jaxpr"]
+        second = _count_same_rank(equation.invars, body.in_avals)
+        first = second - _count_same_rank(equation.outvars, body.out_avals)
         state = operands[first:second]
         for step in range(params["length"])[:: -1 if params["reverse"] else 1]:
             args = operands[:first] + state + [xs[step] for xs in operands[second:]]
-            state = _search(params["jaxpr"], args, (*steps, step))[: second - first]
+            state = _search(body, args, (*steps, step))[: second - first]
+
+
+def _count_same_rank(variables: list[Any], types: list[Any]) -> int:
+    return sum(outer.aval.ndim == inner.ndim for outer, inner in zip(variables, types, strict=True))

@@ -157,5 +157,7 @@ def nan_unless(valid: Array, x: Array) -> Array:
         return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
     if x.dtype == bool:
         return x & valid
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return x  # A random key.
     limits = jnp.iinfo(x.dtype)
     return jnp.where(valid, x, np.array(limits.min or limits.max, x.dtype))

@@ -209,7 +209,8 @@ def reduce(
             the unsigned kinds allow only ``MIN``, ``MAX`` and ``MEAN``.
         axis: One axis, which stays with size 1.
         shape: In place of ``axis``, the result's shape, aligned from the right.
-        data_type: ``"DEFAULT"`` keeps the dtype. ``"FLOAT_O32xC32"`` and ``"FLOAT_O16xC32"`` (or
+        data_type: ``"DEFAULT"`` keeps the dtype, so integers wrap.
+            ``"FLOAT_O32xC32"`` and ``"FLOAT_O16xC32"`` (or
             ``"FLOAT_IO16xC32"``) compute in float32 and give float32 or float16.
             ``"QINT_I8xO32"`` and ``"QUINT_I8xO32"`` take ``qint8`` or ``quint8`` to ``qint32``.
 
@@ -232,7 +233,7 @@ def _reduce(x: Any, *, mode: str, axis: int | None, shape: Shape | None, data_ty
     axes, shape = _reduced_axes(values.shape, axis, shape)
 
     def apply(values: Array, dtype: Any = None) -> Array:
-        return _REDUCTIONS[mode](values, axis=axes, dtype=dtype).reshape(shape)
+        return _REDUCTIONS[mode](values, axis=axes, dtype=dtype or values.dtype).reshape(shape)
 
     if not quantized and data_type in _FLOAT_RESULTS:
         return apply(values.astype(jnp.float32), _FLOAT_RESULTS[data_type])

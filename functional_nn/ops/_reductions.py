@@ -31,11 +31,11 @@ def reduce_sum(
     """The sum over ``axis``, by default over everything; 0 if that is empty. Gradient: 1.
 
     Args:
-        x: Floating-point or integer values.
+        x: Floating-point, integer or boolean values.
         axis: One axis or a tuple of them.
         keepdims: Whether the reduced axes stay, with size 1.
-        dtype: The result's dtype, by default that of ``x``, in which integers wrap. The arithmetic
-            is in the wider of the two, and floating-point arithmetic in at least float32.
+        dtype: The result's dtype, by default that of ``x``; sums and products of narrow integers
+            widen to 32 bits. The arithmetic is in the wider of the two, and never in half precision.
     """
     return _reduce("reduce_sum", _sum, x, axis, keepdims, dtype)
 
@@ -103,11 +103,12 @@ def _reduce(
     dtype: DTypeLike | None,
     needs_elements: bool = False,
 ) -> Array:
-    (x,) = promote(op, [x], NUMBERS if dtype is None else REALS)
+    (x,) = promote(op, [x], NUMBERS if needs_elements and dtype is None else REALS)
     axes = normalize_axes(op, axis, x.ndim)
     if needs_elements:
         _check_not_empty(op, x, axes)
-    dtype = x.dtype if dtype is None else dtype
+    if dtype is None:
+        dtype = x.dtype if needs_elements else jax.eval_shape(jnp.sum, x).dtype
     y = core(axes, widen(x.astype(jnp.result_type(x.dtype, dtype)))).astype(dtype)
     return y if keepdims else y.squeeze(axes)
 

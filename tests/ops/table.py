@@ -112,7 +112,4 @@ def families():
 
 def run_once(program, *args):
     """Compiles with little optimisation, since compiling is nearly all of a small test's time."""
-    return jax.jit(program, compiler_options=_QUICK)(*args)
-
-
-_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    return jax.jit(program, compiler_options={"xla_backend_optimization_level": 0})(*args)

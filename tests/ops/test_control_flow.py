@@ -159,3 +159,13 @@ def test_random_forests_in_any_order_share_one_program():
                     want[node] += want[side[node]]
             roots.append(node)
         np.testing.assert_array_equal(sizes(*children), want)
+
+
+def test_a_state_may_hold_a_random_key():
+    def body(index, state):
+        return jax.random.fold_in(state[0], index), state[1] * 2
+
+    def run(x, count):
+        return ops.fori_loop(count, body, (jax.random.key(0), x), max_steps=4)[1]
+
+    assert run_once(jax.grad(run), 1.0, 3) == 8

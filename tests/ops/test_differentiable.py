@@ -86,6 +86,13 @@ def test_both_modes_use_the_rule_and_not_the_function():
     assert jax.jvp(double, (1.0,), (1.0,))[1] == 2
 
 
+def test_rules_get_arrays_with_jit_disabled():
+    square = differentiable(lambda x: x * x)
+    square.defvjp(lambda x: (square(x), x.reshape(())), lambda x, dy: (2 * x * dy,))
+    with jax.disable_jit():
+        assert jax.grad(square)(3.0) == 6
+
+
 def test_a_cotangent_takes_its_operands_dtype():
     wide = differentiable(lambda x: x.astype(jnp.float32))
     wide.defvjp(lambda x: (wide(x), None), lambda _, dy: (dy,))
@@ -97,3 +104,13 @@ def test_unwanted_cotangents_are_not_computed():
     product.defvjp(lambda a, b: (a @ b, (a, b)), lambda ab, dy: (dy @ ab[1].T, ab[0].T @ dy))
     program = jax.jit(jax.grad(lambda a, b: product(a, b).sum())).lower(X, X.T).as_text()
     assert program.count("dot_general") == 1
+
+
+def test_a_cotangent_takes_its_operands_explicit_sharding():
+    total = differentiable(lambda x: x.sum())
+    total.defvjp(lambda x: (total(x), None), lambda _, dy: (jnp.full(X.shape, dy),))
+    devices = jax.devices()[:2]
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("batch",), explicit, devices=devices)):
+        gradient = jax.jit(jax.grad(total))(jax.device_put(np.asarray(X), P("batch")))
+    assert gradient.sharding.spec[0] == "batch" and (np.asarray(gradient) == 1).all()

@@ -5,7 +5,7 @@ from tests.ops.table import OpCase, Rejects, Sample, integers, normal
 
 REDUCTIONS = {
     ops.reduce_sum: np.sum,
-    ops.reduce_sum_squares: lambda x, **options: np.sum(x * x, **options),
+    ops.reduce_sum_squares: lambda x, **options: np.sum(x * np.float64(x), **options),
     ops.reduce_prod: np.prod,
     ops.reduce_mean: np.mean,
     ops.reduce_max: np.max,
@@ -18,6 +18,8 @@ EMPTY = Rejects(Sample(normal(2, 0), axis=1), ValueError, r"\(2, 0\), which is e
 def reduction(op, reference, allows_empty):
     samples = [Sample(normal(2, 3), axis=-1), Sample(normal(3, 2, 2), axis=(2, 0), keepdims=True)]
     samples += [Sample(normal(0, 2), axis=1), Sample(normal(2, 0) if allows_empty else normal(5))]
+    if allows_empty:
+        samples.append(Sample(np.array([200, 100], np.uint8)))
     return OpCase(op, reference, samples, [BAD_AXIS] if allows_empty else [BAD_AXIS, EMPTY])
 
 
