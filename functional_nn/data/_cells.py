@@ -9,7 +9,7 @@ import numpy as np
 
 Decimal = Literal[".", ","] | None
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"})
 # These mean nothing among numbers, but may be categories.
 _MISSING_NUMBER = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none"}
 

@@ -1,6 +1,7 @@
 """Image files, decoded to one size and labelled by the folders that they are in."""
 
 import io
+import itertools
 import re
 import tempfile
 from collections import Counter
@@ -50,8 +51,13 @@ def read_images(
         channels = 1 if all(_describe(files[name], origin / name)[1] for name in names) else 3
     splits: dict[str, dict[PurePath, tuple[str, ...]]] = {}
     places = _below_common_folder(names) if labelled else [()] * len(names)
-    for name, folders in zip(names, places, strict=True):
-        split = SPLIT_NAMES.get(folders[0].lower()) if folders else None
+    # Beside "bus" and "car", a folder of images called "train" is a class.
+    is_split = [bool(folders) and folders[0].lower() in SPLIT_NAMES for folders in places]
+    has_splits = all(is_split) or any(
+        len(folders) > 1 for folders in itertools.compress(places, is_split)
+    )
+    for name, folders, in_split in zip(names, places, is_split, strict=True):
+        split = SPLIT_NAMES[folders[0].lower()] if has_splits and in_split else None
         splits.setdefault(split or "", {})[name] = folders[1:] if split else folders
     if "" in splits and len(splits) > 1:
         stray = origin / next(iter(splits[""]))

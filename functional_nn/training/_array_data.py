@@ -43,6 +43,8 @@ class _LabelledData(DataConfig, frozen=True):
             splits = {"train": splits.popitem()[1]}
         if "train" not in splits:
             raise ValueError(f"{path} has {' and '.join(splits)} data, but none for training.")
+        if splits["train"].y is not None:  # A competition's test images come without labels.
+            splits = {name: part for name, part in splits.items() if part.y is not None}
         return self.with_held_out(splits)
 
     def with_held_out(self, splits: dict[str, Examples]) -> dict[str, Examples]:

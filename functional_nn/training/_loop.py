@@ -56,6 +56,7 @@ class Loop:
         self.evaluate = Evaluator(flat, task, config.train.eval_batch_size or batch_size, devices)
         self.progress = Progress(_fingerprint(splits))
         self._best: dict[str, np.ndarray] = {}
+        self._never_finite = _non_finite(self._stepper.snapshot())  # Such as a mask of -inf.
         self._unread: dict[str, jax.Array] = {}
         self._saved_at = self._counted_at = time.monotonic()
         self._saving_takes = 0.0
@@ -190,13 +191,17 @@ class Loop:
         if self._devices.writes:
             arrays = self._stepper.snapshot()
             # A finite loss can still have had an infinite gradient.
-            if not all(np.isfinite(array).all() for array in arrays.values()):
+            if _non_finite(arrays) - self._never_finite:
                 raise self._diverged("The weights")
             arrays |= {_BEST + name: array for name, array in self._best.items()}
             write_atomically(self._folder / CHECKPOINT, encode_arrays(arrays, self.progress))
             write_atomically(self._folder / WEIGHTS, encode_arrays(self._kept_weights()))
         self._saved_at = time.monotonic()
         self._saving_takes = self._saved_at - self._counted_at
+
+
+def _non_finite(arrays: dict[str, np.ndarray]) -> set[str]:
+    return {name for name, array in arrays.items() if not np.isfinite(array).all()}
 
 
 def _fingerprint(splits: Splits) -> int:

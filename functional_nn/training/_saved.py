@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Union
 
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 import safetensors
@@ -14,6 +15,11 @@ from functional_nn.training._registry import TASKS
 from functional_nn.training._task import Task
 
 FORMAT_VERSION = 1
+
+# safetensors.numpy writes bfloat16, but its reader does not know it.
+_DTYPES: dict[str, Any] = {"BOOL": np.bool_, "BF16": jnp.bfloat16, "C64": np.complex64} | {
+    f"{letter}{8 * size}": f"<{letter.lower()}{size}" for letter in "FIU" for size in (1, 2, 4, 8)
+}
 
 
 class Progress(msgspec.Struct):
@@ -40,8 +46,11 @@ def encode_arrays(arrays: Mapping[str, np.ndarray], details: Any = None) -> byte
 def decode_arrays(content: bytes, path: Path) -> tuple[dict[str, np.ndarray], Any]:
     """The arrays and details of :func:`encode_arrays`."""
     try:
-        arrays = safetensors.numpy.load(content)
-    except safetensors.SafetensorError as error:
+        arrays = {
+            name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            for name, entry in sorted(safetensors.deserialize(content))
+        }
+    except (safetensors.SafetensorError, KeyError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     record = json.loads((header.get("__metadata__") or {}).get("functional_nn", "{}"))

@@ -58,13 +58,14 @@ class ArrayTask(Task, frozen=True):
                 raise ValueError(f"Give one table to evaluate on, not {len(paths)}.")
             examples = self.table_examples(self.inputs.open(paths[0]))
         else:
-            splits = self._read_arrays(*paths[:2])
-            examples = splits.get("test") or splits.get("validation") or splits["train"]
+            if len(paths) > 2:
+                raise ValueError("Give one file or folder to evaluate on, and at most its labels.")
+            examples = self._read_arrays(*paths)
         return ArraySource(examples, np.arange(len(examples.x)), self.targets(examples))
 
     def apply(self, function: Any, model: Any, inputs: Iterable[Any]) -> tuple[Any, list[str]]:
         """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
-        parts = [examples for source in inputs for examples in self._open(source)]
+        parts = [self._open(source) for source in inputs]
         if not parts:
             raise ValueError("Give a file to predict on.")
         if sum(part.x.nbytes for part in parts) < 2**28 and len(parts) > 1:
@@ -82,19 +83,22 @@ class ArrayTask(Task, frozen=True):
         named = all(part.files for part in parts)
         return jax.tree.map(lambda *ys: np.concatenate(ys), *outputs), files if named else []
 
-    def _open(self, source: Any) -> list[Examples]:
+    def _open(self, source: Any) -> Examples:
         if isinstance(self.inputs, Columns):
-            return [Examples("the input", self.inputs.encode(self.inputs.open(source)))]
+            return Examples("the input", self.inputs.encode(self.inputs.open(source)))
         if isinstance(source, str | Path):
-            return list(self._read_arrays(Path(source), labelled=False).values())
-        return [self.inputs.conform(Examples("the input", np.asarray(source)))]
+            return self._read_arrays(Path(source), labelled=False)
+        return self.inputs.conform(Examples("the input", np.asarray(source)))
 
     def _read_arrays(
         self, path: Path, labels_path: Path | None = None, *, labelled: bool = True
-    ) -> dict[str, Examples]:
+    ) -> Examples:
+        """The examples in a file; of several splits, the most held-out one."""
         assert isinstance(self.inputs, Scaling)
         splits = data.read_like(path, self.input_shape, labels_path, labelled=labelled)
-        return {name: self.inputs.conform(examples) for name, examples in splits.items()}
+        return self.inputs.conform(
+            splits.get("test") or splits.get("validation") or splits["train"]
+        )
 
 
 class Classified(NamedTuple):

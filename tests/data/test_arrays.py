@@ -45,6 +45,12 @@ def test_a_folder_and_its_archive_hold_the_same_labelled_images(tmp_path):
         assert_holds(splits["train"], IMAGES, ["cat"] * 3 + ["dog"] * 3)
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "dog").rename(tmp_path / "train")
+    assert_holds(data.read_arrays(tmp_path)["train"], IMAGES, ["cat"] * 3 + ["train"] * 3)
+
+
 def test_photographs_are_turned_upright_and_made_opaque_and_eight_bit(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 3  # Upside down.

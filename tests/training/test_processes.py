@@ -1,4 +1,4 @@
-"""The command line in processes of its own: several devices, several processes, and being killed."""
+"""The command line on several devices, in several processes, and being killed."""
 
 import json
 import os
@@ -22,6 +22,7 @@ EPOCHS = 12
 def start(*arguments, devices=1):
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     environment |= {"no_proxy": "127.0.0.1", "no_grpc_proxy": "127.0.0.1"}
     command = [sys.executable, "train.py", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

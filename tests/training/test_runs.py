@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from functional_nn import data, models, training
 from functional_nn.cli import _commands, _main
 from functional_nn.training._folder import claim_folder, default_folder
+from functional_nn.training._saved import decode_arrays, encode_arrays
 from tests.training import generated
 
 
@@ -156,10 +157,20 @@ def test_saved_files_that_do_not_fit_are_refused(run, tmp_path, monkeypatch):
             training.load(folder)
 
 
+def test_arrays_of_any_dtype_and_layout_are_saved_as_they_are():
+    matrix = np.arange(6).reshape(2, 3).T
+    dtypes = ("bfloat16", "float16", "float32", "float64", "int32", "uint32", "uint8", "bool")
+    arrays = {name: matrix.astype(name) for name in dtypes} | {"scalar": np.array(7, np.int32)}
+    saved, details = decode_arrays(encode_arrays(arrays, {"step": 3}), Path("file"))
+    assert details == {"step": 3} and set(saved) == set(arrays)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(saved[name], array, strict=True)
+
+
 def test_divergence_stops_the_run_and_leaves_a_good_checkpoint(table, tmp_path):
     settings = [f"data.path={table}", "data.target=price", "model.hidden=[]", "data.validation=0"]
     settings += ["optimizer.name=sgd", "optimizer.learning_rate=1000", "train.patience=0"]
-    with pytest.raises(FloatingPointError, match="non-finite at step .* last good checkpoint"):
+    with pytest.raises(FloatingPointError, match=r"non-finite at step .* last good checkpoint"):
         training.train("table_mlp", settings, out=tmp_path, quiet=True)
     assert all(
         np.isfinite(a).all() for a in load_file(tmp_path / "checkpoint.safetensors").values()
