@@ -1,27 +1,37 @@
 """Process-wide settings, which the command line makes and the library never does."""
 
 import ctypes
+import mmap
 import os
 import platform
 from contextlib import suppress
 from pathlib import Path
 
-# From glibc's malloc.h.
+# From glibc's malloc.h and mman.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MADV_HUGEPAGE = 14
+_HUGE_PAGE_BYTES = 2**31
 
 
 def tune_allocator() -> None:
-    """Makes glibc keep freed memory, so that training steps take no page faults.
+    """Makes glibc keep freed memory, in huge pages, so that training steps take no page faults.
 
     By default it hands XLA's large temporaries back to the system after every step. Call this
     before JAX starts its threads. With another C library it does nothing.
     """
     if platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    libc = ctypes.CDLL(None)
+    mallopt = libc.mallopt
     mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
     mallopt(_M_MMAP_MAX, 0)  # The mmap threshold stops at 32 MiB, which temporaries pass.
     mallopt(_M_ARENA_MAX, 1)
+    # Untouched, the block costs no memory. Freed, it becomes the heap, and keeps the advice.
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(_HUGE_PAGE_BYTES)):
+        page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(page, ctypes.c_size_t(_HUGE_PAGE_BYTES), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 def limit_cores(count: int, process: int | None = None) -> None:

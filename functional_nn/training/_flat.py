@@ -64,6 +64,11 @@ def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., 
     return partial(jax.jit(call), flat.arrays(model))
 
 
+def jit_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``jax.jit`` for a function that runs once, so that compiling it is most of its time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def to_host(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Copies, which outlive a step that donates the originals."""
     return {name: np.array(array, order="C") for name, array in arrays.items()}

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from functional_nn.training._flat import jit_once
 from functional_nn.training._task import ModelConfig, Task
 
 # What a user's constructor raises under a trace if it computes with concrete arrays.
@@ -23,9 +24,8 @@ def initial_model(section: ModelConfig, task: Task, seed: int) -> nnx.Module:
         return nnx.split(section.build(task, nnx.Rngs(jax.random.key(seed))))
 
     try:
-        # One unoptimised program, where eager initialisers would compile one per weight shape.
-        quick = jax.jit(build, compiler_options={"xla_backend_optimization_level": 0})
-        return nnx.merge(*quick(np.uint32(seed)))
+        # One program, where eager initialisers would compile one per weight shape.
+        return nnx.merge(*jit_once(build)(np.uint32(seed)))
     except _NEEDS_VALUES:
         return section.build(task, nnx.Rngs(seed))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import msgspec
 import optax
 
+from functional_nn import optimizers
 from functional_nn.training._task import Fraction, Section
 
 _Magnitude = Annotated[float, msgspec.Meta(ge=0)]
@@ -31,6 +32,8 @@ class OptimizerConfig(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.schedule == "exponential" and not self.final_fraction:
             raise ValueError("an exponential schedule needs a final_fraction above 0")
+        if self.nesterov and self.name != "sgd":
+            raise ValueError('nesterov needs name = "sgd"')
 
     def learning_rates(self, steps: int) -> optax.Schedule:
         """The learning rate at each step of a run of ``steps``."""
@@ -73,16 +76,15 @@ class OptimizerConfig(Section, frozen=True):
             case "adagrad":
                 rule = optax.adagrad(rates, eps=self.eps)
             case "adam" | "adamw":
-                rule = optax.adamw(
+                rule = optimizers.adam(
                     rates,
                     self.momentum,
                     0.999 if self.beta2 is None else self.beta2,
                     self.eps,
                     weight_decay=self.weight_decay if self.name == "adamw" else 0.0,
                     mask=_is_kernel,
-                    nesterov=self.nesterov,
                 )
-        return optax.chain(*parts, rule)
+        return optimizers.chain(*parts, rule)
 
 
 def _is_kernel(parameters: Any) -> Any:

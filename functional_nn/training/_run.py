@@ -63,9 +63,14 @@ class Run:
 
     def summary(self) -> str:
         """The task, each layer's parameters, and the results."""
+        modules = dict(nnx.iter_modules(self.model))
+        shapes_in: dict[tuple[Any, ...], dict[str, Any]] = {path: {} for path in modules}
+        for path, parameter in nnx.to_flat_state(nnx.state(self.model, nnx.Param)):
+            depth = max(depth for depth in range(len(path)) if path[:depth] in modules)
+            shapes_in[path[:depth]][".".join(map(str, path[depth:]))] = parameter.shape
         rows = []
-        for path, module in nnx.iter_modules(self.model):
-            own = {k: v.shape for k, v in vars(module).items() if isinstance(v, nnx.Param)}
+        for path, module in modules.items():
+            own = shapes_in[path]
             if own or not any(nnx.iter_children(module)):
                 shapes = ", ".join(f"{name} {list(shape)}" for name, shape in own.items())
                 count = sum(map(math.prod, own.values()))
@@ -73,7 +78,7 @@ class Run:
         rows.sort(key=lambda row: [(isinstance(part, str), part) for part in row[0]])
         names = [".".join(map(str, row[0])) or "model" for row in rows]
         width = max(map(len, names), default=0)
-        total = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.model, nnx.Param)))
+        total = sum(count for _, _, count, _ in rows)
         lines = [f"{self.task.describe()}: {type(self.model).__name__}, {total:,} parameters"]
         for name, (_, kind, count, shapes) in zip(names, rows, strict=True):
             lines.append(f"  {name:{width}}  {kind:14} {count:>11,}  {shapes}".rstrip())

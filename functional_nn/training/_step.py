@@ -9,9 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from functional_nn import optimizers
 from functional_nn.data import Slot, Source, plan_epoch
 from functional_nn.training._devices import Devices
-from functional_nn.training._flat import Arrays, FlatModel, to_host
+from functional_nn.training._flat import Arrays, FlatModel, jit_once, to_host
 from functional_nn.training._task import Measure, Task
 
 # Each metric's total and count.
@@ -27,6 +28,15 @@ def _sums(measures: Mapping[str, Measure], counts: Array) -> dict[str, Array]:
             raise ValueError(f"{name} has shape {pair[0].shape}, but needs one value per example.")
         sums[name] = jnp.stack([jnp.where(counts, x, 0).sum(dtype=float) for x in pair])
     return sums
+
+
+def _saved_name(path: tuple[Any, ...]) -> str:
+    """Such as ``optimizer/mu/fc.bias``, whatever tuples this release of optax nests it in.
+
+    The step counts of a chain's parts are equal, and so can share a name.
+    """
+    named = tuple(part for part in path if not isinstance(part, jax.tree_util.SequenceKey))
+    return jax.tree_util.keystr(named, simple=True, separator="/")
 
 
 def accumulate(sums: Sums, batch_sums: Mapping[str, Array]) -> None:
@@ -58,11 +68,11 @@ class Stepper:
         self._flat, self._task, self._optimizer = flat, task, optimizer
         self._average, self._devices = average, devices
         parameters = {name: weights[name] for name in flat.parameter_names}
-        state = {"weights": weights, "optimizer": jax.jit(optimizer.init)(parameters)}
+        state = {"weights": weights, "optimizer": jit_once(optimizer.init)(parameters)}
         if average:
             state |= {"average": weights, "averaged_steps": np.int32(0)}
         leaves, self._tree = jax.tree.flatten_with_path(state)
-        self._names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+        self._names = [_saved_name(path) for path, _ in leaves]
         self.restore(dict(zip(self._names, (leaf for _, leaf in leaves), strict=True)))
         self._step = devices.jit(self._update, donate=True)
 
@@ -95,10 +105,10 @@ class Stepper:
 
         parameters = {name: weights[name] for name in self._flat.parameter_names}
         gradients, (weights, sums) = jax.grad(loss, has_aux=True)(parameters)
-        updates, state["optimizer"] = self._optimizer.update(
-            gradients, state["optimizer"], parameters
+        parameters, state["optimizer"] = optimizers.step(
+            self._optimizer, gradients, state["optimizer"], parameters
         )
-        state["weights"] = weights | optax.apply_updates(parameters, updates)
+        state["weights"] = weights | parameters
         if self._average:
             steps = state["averaged_steps"] = state["averaged_steps"] + 1
             # A short memory at first, so that the random initial weights are soon forgotten.
