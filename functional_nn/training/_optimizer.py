@@ -84,7 +84,7 @@ class OptimizerConfig(Section, frozen=True):
                     weight_decay=self.weight_decay if self.name == "adamw" else 0.0,
                     mask=_is_kernel,
                 )
-        return optimizers.chain(*parts, rule)
+        return optimizers.chain(*parts, rule) if parts else rule
 
 
 def _is_kernel(parameters: Any) -> Any:
