@@ -68,6 +68,10 @@ def divide(a: Index, b: int) -> Index:
     return a if b == 1 else a // b if _static(a) else lax.div(a, b)
 
 
+def clip(index: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(index, low), high)
+
+
 def unravel(index: Index, sizes: Sequence[int]) -> list[Index]:
     """The coordinates of a row-major index."""
     coordinates = []
@@ -118,8 +122,23 @@ class Cover(NamedTuple):
     def part(self, block: Index) -> Any:
         return pl.ds(self.start(block), self.size)
 
+    def fresh(self, block: Index) -> Index:
+        """How many items a block has if it is cut short instead of moved back."""
+        if self.total % self.size == 0:
+            return self.size
+        return minimum(self.size, self.total - block * self.size)
+
     def starts(self) -> np.ndarray:
         return np.array([self.start(block) for block in range(self.blocks)])
+
+
+def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
+    """The start and length of one of so many nearly equal parts."""
+    size, extra = divmod(total, parts)
+    if not extra:
+        return part * size, size
+    start = part * size + minimum(part, extra)
+    return start, (part + 1) * size + minimum(part + 1, extra) - start
 
 
 def chunks(total: int, width: int) -> Callable[[Callable[[Index, int], None]], None]:

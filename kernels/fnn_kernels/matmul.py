@@ -1,14 +1,17 @@
 """The register-tile matrix product that the kernels share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import current_cpu
-from fnn_kernels.loops import Cover, Index, cdiv, even_size, fold
+from fnn_kernels.loops import Cover, Index, Ref, cdiv, fold
 
 _UNROLL = 4
+_SUMS_IN_FLIGHT = 8  # With fewer, each multiply-add waits for the one before.
 
 
 def panels(columns: int) -> Cover:
@@ -27,8 +30,15 @@ def panels(columns: int) -> Cover:
 def tile_rows(width: int, rows: int | None = None) -> int:
     """The height of a tile of this width; given ``rows``, one that covers them with least waste."""
     cpu = current_cpu()
-    most = cpu.tile_rows[cdiv(width, cpu.lanes) - 1]
-    return most if rows is None else even_size(rows, most)
+    vectors = cdiv(width, cpu.lanes)
+    most = cpu.tile_rows[vectors - 1]
+    if rows is None or rows <= most:
+        return rows or most
+
+    def cost(height: int) -> float:
+        return cdiv(rows, height) * (max(height * vectors, _SUMS_IN_FLIGHT) + vectors / 2)
+
+    return min(range(most, 0, -1), key=cost)
 
 
 def product(
@@ -42,6 +52,7 @@ def product(
     Args:
         depth: The length of the sum.
         column: Loads a column of the left operand, with any strides: an array or a list of scalars.
+            Given a vector for each row instead, every lane has a left operand of its own.
         row: Loads a row of the right operand, which should be contiguous.
         total: The ``[rows, width]`` tile to start from.
     """
@@ -49,6 +60,29 @@ def product(
     def step(k: Index, total: Array) -> Array:
         left = column(k)
         left = jnp.stack(left) if isinstance(left, Sequence) else left
-        return total + left[:, None] * row(k)[None, :]
+        return total + (left[:, None] if left.ndim == 1 else left) * row(k)[None, :]
 
     return fold(depth, step, total, unroll=_UNROLL)
+
+
+def accumulate(ref: Ref, start: Index, tile: Array, is_first: Any) -> None:
+    """Adds a tile to a flat ref, row after row from ``start``, or stores it there if it is first."""
+    height, width = tile.shape
+    if width % current_cpu().lanes == 0:
+        pieces = [(pl.ds(start, tile.size), tile.reshape(-1))]
+    else:
+        places = (pl.ds(start + row * width, width) for row in range(height))
+        pieces = list(zip(places, jnp.unstack(tile), strict=True))
+
+    def store() -> None:
+        for place, values in pieces:
+            ref[place] = values
+
+    def add() -> None:
+        for place, values in pieces:
+            ref[place] += values
+
+    if isinstance(is_first, bool):
+        (store if is_first else add)()
+    else:
+        lax.cond(is_first, store, add)

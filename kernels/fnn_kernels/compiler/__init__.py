@@ -3,6 +3,7 @@
 from fnn_kernels.compiler.call import MAX_ELEMENTS, cpu_call, interpreted
 from fnn_kernels.compiler.cpus import TILE_SETS, Cpu, current_cpu, use_cpu
 from fnn_kernels.compiler.lowering import KernelError
+from fnn_kernels.compiler.rules.prefetch import prefetching
 from fnn_kernels.compiler.runtime import SUPPORTED_HOST
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "cpu_call",
     "current_cpu",
     "interpreted",
+    "prefetching",
     "use_cpu",
 ]

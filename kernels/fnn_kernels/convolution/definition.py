@@ -20,14 +20,13 @@ def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
     )
 
 
-def finish(y: Array, bias: Array | None, relu: bool) -> Array:
-    """Adds the bias and applies ReLU. Kernels use it too, on their tiles."""
+def _finish(y: Array, bias: Array | None, relu: bool) -> Array:
     y = y if bias is None else y + bias
     return jnp.where(y <= 0, 0, y) if relu else y
 
 
 def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
-    return finish(_linear(x, kernel, conv), bias, relu)
+    return _finish(_linear(x, kernel, conv), bias, relu)
 
 
 def input_gradient(
@@ -35,7 +34,7 @@ def input_gradient(
 ) -> Array:
     shape = (dy.shape[0], *conv.windows.input_size, kernel.shape[2] * conv.groups)
     _, pullback = jax.vjp(lambda x: _linear(x, kernel, conv), _zeros_typed_like(dy, shape))
-    return finish(pullback(dy)[0], bias, relu)
+    return _finish(pullback(dy)[0], bias, relu)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:

@@ -1,8 +1,7 @@
 """Pooling over ``[batch, rows, columns, channels]`` arrays, and its gradients."""
 
 from fnn_kernels.dispatch import Operation
-from fnn_kernels.pooling import definition
-from fnn_kernels.pooling import definition as kernels
+from fnn_kernels.pooling import definition, kernels
 
 maximum = Operation("max pooling", definition.maximum, kernels.maximum, (0,), (0,))
 maximum_with_positions = Operation(

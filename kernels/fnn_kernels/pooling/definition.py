@@ -23,7 +23,9 @@ def _pixels(x: Array) -> Array:
 
 
 def maximum(x: Array, *, windows: Windows) -> Array:
-    return _reduce(x, -np.inf, lax.max, windows)
+    # XLA's windowed maximum drops NaN on the CPU for some shapes.
+    has_nan = _reduce(jnp.isnan(x), False, lax.bitwise_or, windows)
+    return jnp.where(has_nan, np.nan, _reduce(x, -np.inf, lax.max, windows))
 
 
 def maximum_with_positions(x: Array, *, windows: Windows) -> tuple[Array, Array]:

@@ -1,0 +1,103 @@
+"""Direct convolution: a tile of pixels by a panel of channels, summed over taps and channels."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels import matmul
+from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.convolution.channels import Channels, finish
+from fnn_kernels.convolution.source import Source
+from fnn_kernels.geometry import Windows
+from fnn_kernels.loops import Cover, Index, Ref, cdiv, divide, floats, loop, steps_for
+
+_LEAST_PIXELS, _MOST_PIXELS = 48, 4096  # In a box.
+_LANEWISE_CHANNELS = 128
+
+
+def convolve(
+    x: Array,
+    packed: Array,
+    bias: Array | None,
+    windows: Windows,
+    channels: Channels,
+    *,
+    relu: bool,
+    flipped: bool = False,
+) -> Array:
+    """The convolution of ``x`` with a packed kernel, whose taps are in reverse order if flipped."""
+    batch, cpu = len(x), current_cpu()
+    pixels = batch * windows.rows.outputs * windows.columns.outputs
+    depth, budget = windows.taps * channels.depth, cpu.cache_floats / 3
+    steps = steps_for(pixels * (depth + 8) * channels.written / cpu.lanes)
+
+    # A step's weights and inputs stay in cache. Pixels are split first, since that copies nothing
+    # twice; channels too when there are few pixels.
+    most = _LANEWISE_CHANNELS if channels.lanewise else budget / depth
+    cuts = cdiv(steps, max(pixels // _LEAST_PIXELS, 1))
+    block = Cover.of(channels.panels, min(most / channels.width, channels.panels / cuts))
+    span = channels.span(block.size)
+    fitting = budget / (span * windows.rows.stride * windows.columns.stride)
+    wanted = min(fitting, pixels / cdiv(steps, block.blocks), _MOST_PIXELS)
+    source = Source.of(windows, batch, max(wanted, _LEAST_PIXELS), channels.read, span)
+
+    offsets = source.depth_offsets(channels.depth).reshape(windows.taps, -1)
+    y = cpu_call(
+        partial(_direct_kernel, source=source, channels=channels, block=block, relu=relu),
+        floats(pixels, channels.written),
+        grid=(block.blocks, source.boxes.total),
+        scratch_shapes=source.scratch_shapes(),
+    )(
+        x.reshape(-1),
+        packed.reshape(channels.panels, depth, channels.width),
+        bias,
+        (offsets[::-1] if flipped else offsets).ravel(),
+    )
+    return y.reshape(batch, *windows.output_size, channels.written)
+
+
+def _direct_kernel(
+    x_ref: Ref,
+    packed_ref: Ref,
+    bias_ref: Ref,
+    offsets_ref: Ref,
+    y_ref: Ref,
+    patch_ref: Ref,
+    table_ref: Ref,
+    *,
+    source: Source,
+    channels: Channels,
+    block: Cover,
+    relu: bool,
+) -> None:
+    first = pl.program_id(0) * block.size
+    panels = block.fresh(pl.program_id(0))
+    channel = channels.span_start(first, block.size)
+    source_ref, origin, pixels = source.open(x_ref, patch_ref, table_ref, pl.program_id(1), channel)
+    height = matmul.tile_rows(channels.width, source.boxes.pixels)
+    reach = int(source.depth_offsets(channels.depth)[-1]) + channels.operand_width
+
+    @loop(divide(pixels + (height - 1), height))
+    def _(tile: Index) -> None:
+        slots = [tile * height + row for row in range(height)]
+
+        @loop(panels)
+        def _(index: Index) -> None:
+            panel = first + index
+            shift = channels.source(panel) - origin
+            views = [source_ref.at[pl.ds(table_ref[0, slot] + shift, reach)] for slot in slots]
+
+            def column(k: Index) -> list[Array]:
+                offset = offsets_ref[k]
+                return [channels.operand(view, offset) for view in views]
+
+            zeros = jnp.zeros((height, channels.width))
+            total = matmul.product(
+                offsets_ref.shape[0], column, lambda k: packed_ref[panel, k], zeros
+            )
+            part = channels.part(panel)
+            rows = jnp.unstack(finish(total, bias_ref, part, relu))
+            for slot, values in zip(slots, rows, strict=True):
+                y_ref[table_ref[1, slot], part] = values

@@ -1,0 +1,1 @@
+"""Winograd convolution: fewer multiplications, for a little more rounding error."""
