@@ -14,11 +14,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
-from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, unravel
+from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, steps_for, unravel
 from fnn_kernels.rows import along
 from fnn_kernels.sized import SizedOperation
 
-_BLOCK = 32 * 1024  # The elements in a grid step.
 _LEAST_ELEMENTS = 8 * 1024
 
 
@@ -51,44 +50,31 @@ def _definition(rates: Array, *arrays: Array, adam: Adam) -> tuple[Array, ...]:
     )
 
 
-def _schedule(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, int, int]]:
-    """Each parameter's first grid step, its steps, and the rows in each. Small ones share steps."""
-    schedule, done = [], 0
-    for shape in shapes:
-        rows, size = math.prod(shape[:-1]), cdiv(_BLOCK, shape[-1])
-        steps = cdiv(rows, size)
-        schedule.append((done // _BLOCK, steps, min(size, rows)))
-        done += (steps - 1) * _BLOCK + min(
-            _BLOCK, math.prod(shape) - (steps - 1) * size * shape[-1]
-        )
-    return schedule
-
-
 def _update_rows(
-    adam: Adam, decays: bool, rates: list[Array], place: tuple[int, int, int], refs: Sequence[Ref]
+    adam: Adam, decays: bool, rates: list[Array], steps: int, refs: Sequence[Ref]
 ) -> None:
-    (first_step, steps, size), (*leading, width) = place, refs[0].shape
-    block, rows = pl.program_id(0) - first_step, math.prod(leading)
+    *leading, width = refs[0].shape
+    rows = math.prod(leading)
+    first = pl.program_id(0) * cdiv(rows, steps)
 
-    @pl.when((block >= 0) & (block < steps))
-    def _() -> None:
-        @loop(size if rows % size == 0 else minimum(size, rows - block * size))
-        def _(row: Index) -> None:
-            index = unravel(block * size + row, leading) if leading else []
+    @loop(minimum(cdiv(rows, steps), rows - first))
+    def _(row: Index) -> None:
+        index = unravel(first + row, leading) if leading else []
 
-            @along(width)
-            def _(part: pl.Slice) -> None:
-                results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
-                for ref, result in zip(refs[4:], results, strict=True):
-                    ref[*index, part] = result
+        @along(width)
+        def _(part: pl.Slice) -> None:
+            results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
+            for ref, result in zip(refs[4:], results, strict=True):
+                ref[*index, part] = result
 
 
-def _adam_kernel(adam: Adam, rates_ref: Ref, *refs: Ref) -> None:
+def _adam_kernel(adam: Adam, steps: int, rates_ref: Ref, *refs: Ref) -> None:
+    """Each step takes a share of every array's rows, as the kernels that made the gradients did."""
     inputs, outputs = refs[: 4 * len(adam.decays)], refs[4 * len(adam.decays) :]
     rates = [rates_ref[i] for i in range(3)]
-    for i, place in enumerate(_schedule([ref.shape for ref in inputs[::4]])):
+    for i, decays in enumerate(adam.decays):
         own = *inputs[4 * i : 4 * i + 4], *outputs[3 * i : 3 * i + 3]
-        _update_rows(adam, adam.decays[i], rates, place, own)
+        _update_rows(adam, decays, rates, steps, own)
 
 
 def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
@@ -96,10 +82,11 @@ def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
     operands = [jnp.atleast_1d(x) for x in arrays]
     shapes = [x.shape for x in operands[::4]]
     overwritten = 0 if adam.applies else 1, 2, 3
+    steps = steps_for(sum(map(math.prod, shapes)))
     results = cpu_call(
-        partial(_adam_kernel, adam),
+        partial(_adam_kernel, adam, steps),
         [floats(*shape) for shape in shapes for _ in range(3)],
-        grid=max(first + steps for first, steps, _ in _schedule(shapes)),
+        grid=steps,
         input_output_aliases={
             1 + 4 * i + source: 3 * i + result
             for i in range(len(shapes))

@@ -7,7 +7,7 @@ from fnn_kernels.gemm import gemm
 from fnn_kernels.precision import wide
 from fnn_kernels.sized import SizedOperation
 
-_LEAST_PRODUCTS = 500_000
+_LEAST_PRODUCTS = 100_000
 _LEAST_ROWS = 12  # Fewer do not repay packing the weights.
 
 

@@ -5,6 +5,8 @@ operand, which then stays in the second-level cache while the left one passes a 
 """
 
 import itertools
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.compiler import cpu_call, current_cpu, prefetching
 from fnn_kernels.loops import (
     Cover,
     Index,
@@ -26,9 +28,11 @@ from fnn_kernels.loops import (
     unravel,
 )
 from fnn_kernels.matmul import panels, product, tile_rows
+from fnn_kernels.rows import LINE
 
 _DEPTH = 256  # Of a stretch. A tile's rows of the left operand then fit the first-level cache.
 _PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
+_MOST_FETCHED_ROWS, _MOST_FETCHED_LINES = 3, 24  # More at once would stall the product.
 
 # Costs for choosing the blocks, in vector multiply-adds.
 _PACK_COST, _TRANSPOSE_COST, _READ_COST = 0.5, 1.0, 0.15  # For each element.
@@ -155,93 +159,148 @@ def pack_panels(
         loop(rows.blocks)(lambda block: loop(cover.blocks)(lambda panel: copy(panel, block)))
 
 
-def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:
-    out_ref, *sum_refs, left_ref, right_ref, partial_ref, column_sums_ref = refs
-    down, across = unravel(pl.program_id(0), (plan.rows.blocks, plan.columns.blocks))
-    top, first_column = plan.rows.start(down), plan.columns.start(across)
-    height, width = plan.tiles.size, plan.panels.size
-    stretches = Cover(plan.depth, plan.stretch)
+class _Stretch(NamedTuple):
+    """One stretch of the sum, for one grid step's block."""
 
-    @loop(plan.stretches)
-    def _(stretch: Index) -> None:
-        # The last stretch is packed whole, and its sum skips what the one before has covered.
-        start = stretches.start(stretch)
-        skip = 0 if plan.depth % plan.stretch == 0 else stretch * plan.stretch - start
-        pack_panels(
+    plan: _Plan
+    top: Index
+    left: Index
+    index: Index
+
+    @property
+    def start(self) -> Index:
+        return Cover(self.plan.depth, self.plan.stretch).start(self.index)
+
+    @property
+    def skip(self) -> Index:
+        """The last stretch is packed whole, and its sum skips what the one before has covered."""
+        if self.plan.depth % self.plan.stretch == 0:
+            return 0
+        return self.index * self.plan.stretch - self.start
+
+    def rows(self, tile: Index) -> pl.Slice:
+        tiles = self.plan.tiles
+        return pl.ds(self.top + minimum(tile * tiles.size, tiles.total - tiles.size), tiles.size)
+
+    def columns(self, panel: Index) -> pl.Slice:
+        return pl.ds(self.left + self.plan.panels.start(panel), self.plan.panels.size)
+
+    def accumulate(self, value: Array, kept_ref: Ref, finish: Callable[[Array], None]) -> None:
+        """Adds this stretch's part to the earlier ones, and finishes the sum after the last."""
+        if self.plan.stretches == 1:
+            finish(value)
+            return
+        kept_ref[...] = total = value + jnp.where(self.index == 0, 0, kept_ref[...])
+        pl.when(self.index == self.plan.stretches - 1)(lambda: finish(total))
+
+    def fetch_ahead(self, x: Array, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> Array:
+        """Prefetches one product's share of the next tile of ``a`` and next stretch of ``b``."""
+        plan = self.plan
+        if not plan.transpose_a:
+            block = self.rows(tile + 1), pl.ds(self.start, plan.stretch)
+            x = _fetch_share(x, a_ref, block, panel, plan.panels.blocks)
+        if plan.stretches == 1:
+            return x
+        following = self._replace(index=minimum(self.index + 1, plan.stretches - 1))
+        block = pl.ds(following.start, plan.stretch), pl.ds(self.left, plan.columns.size)
+        return _fetch_share(
+            x,
             b_ref,
-            right_ref,
-            plan.panels,
-            first_column,
-            start,
-            plan.stretch,
-            transposed=plan.transpose_b,
+            block[::-1] if plan.transpose_b else block,
+            tile * plan.panels.blocks + panel,
+            plan.tiles.blocks * plan.panels.blocks,
         )
 
-        def accumulate(value: Array, kept_ref: Ref, finish) -> None:  # type: ignore[no-untyped-def]
-            if plan.stretches == 1:
-                return finish(value)
-            kept_ref[...] = value = value + jnp.where(stretch == 0, 0, kept_ref[...])
-            return pl.when(stretch == plan.stretches - 1)(lambda: finish(value))
 
-        def columns(panel: Index) -> pl.Slice:
-            return pl.ds(first_column + plan.panels.start(panel), width)
+def _fetch_share(x: Array, ref: Ref, block: Sequence[pl.Slice], share: Index, shares: int) -> Array:
+    if math.prod(ref.shape) < current_cpu().cache_floats:
+        return x
+    rows, columns = block
+    count = min(cdiv(rows.size, shares), _MOST_FETCHED_ROWS)
+    first = rows.start + minimum(share * count, rows.size - count)
+    lines = pl.ds(columns.start, min(cdiv(columns.size, LINE), _MOST_FETCHED_LINES), LINE)
+    return prefetching(x, ref[pl.ds(first, count), lines])
+
+
+def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:
+    out_ref, *sum_refs, tiles_ref, panels_ref, partial_ref, column_sums_ref = refs
+    down, across = unravel(pl.program_id(0), (plan.rows.blocks, plan.columns.blocks))
+    top, left = plan.rows.start(down), plan.columns.start(across)
+    height, width = plan.tiles.size, plan.panels.size
+
+    @loop(plan.stretches)
+    def _(index: Index) -> None:
+        stretch = _Stretch(plan, top, left, index)
+        start, skip = stretch.start, stretch.skip
+        pack_panels(
+            b_ref, panels_ref, plan.panels, left, start, plan.stretch, transposed=plan.transpose_b
+        )
 
         def sum_panel(panel: Index) -> None:
-            def finish(total: Array) -> None:
-                sum_refs[0][columns(panel)] = total
-
             def add(k: Index, total: Array) -> Array:
-                return total + right_ref[panel, k + skip, :width]
+                return total + panels_ref[panel, k + skip, :width]
+
+            def finish(total: Array) -> None:
+                sum_refs[0][stretch.columns(panel)] = total
 
             total = fold(plan.stretch - skip, add, jnp.zeros(width), unroll=4)
-            accumulate(total, column_sums_ref.at[panel, :width], finish)
+            stretch.accumulate(total, column_sums_ref.at[panel, :width], finish)
 
-        def multiply(tile: Index, column) -> None:  # type: ignore[no-untyped-def]
-            rows = pl.ds(top + plan.tiles.start(tile), height)
-
+        def multiply(tile: Index, column: Callable[[Index], Array]) -> None:
             @loop(plan.panels.blocks)
             def _(panel: Index) -> None:
-                def finish(total: Array) -> None:
-                    if bias_ref is not None:
-                        total += bias_ref[columns(panel)]
-                    out_ref[rows, columns(panel)] = jnp.maximum(total, 0) if plan.relu else total
+                rows, columns = stretch.rows(tile), stretch.columns(panel)
 
+                def finish(total: Array) -> None:
+                    total = total if bias_ref is None else total + bias_ref[columns]
+                    out_ref[rows, columns] = jnp.maximum(total, 0) if plan.relu else total
+
+                zeros = stretch.fetch_ahead(jnp.zeros((height, width)), a_ref, b_ref, tile, panel)
+                if plan.stretches == 1:
+                    zeros = prefetching(zeros, out_ref[rows, columns.start])
                 total = product(
                     plan.stretch - skip,
-                    lambda k: column(rows, k + skip),
-                    lambda k: right_ref[panel, k + skip, :width],
-                    jnp.zeros((height, width)),
+                    lambda k: column(k + skip),
+                    lambda k: panels_ref[panel, k + skip, :width],
+                    zeros,
                 )
                 kept_ref = partial_ref.at[tile if plan.stretches > 1 else 0, panel, :, :width]
-                accumulate(total, kept_ref, finish)
+                stretch.accumulate(total, kept_ref, finish)
 
         if sum_refs:
             pl.when(down == 0)(lambda: loop(plan.panels.blocks)(sum_panel))
-        if not plan.transpose_a:
-            loop(plan.tiles.blocks)(
-                partial(multiply, column=lambda rows, k: a_ref[rows, start + k])
-            )
+        if plan.transpose_a:
+            _each_packed_tile(stretch, a_ref, tiles_ref, multiply)
             return
 
-        @loop(cdiv(plan.tiles.blocks, _PACKED_TILES))
-        def _(group: Index) -> None:
-            first = group * _PACKED_TILES
-            # Whole vectors copy faster, so each tile comes with its neighbours on one side.
-            span = min(left_ref.shape[-1], a_ref.shape[1])
+        @loop(plan.tiles.blocks)
+        def _(tile: Index) -> None:
+            rows = stretch.rows(tile)
+            multiply(tile, lambda k: a_ref[rows, start + k])
 
-            def origin(slot: Index) -> tuple[Index, Index]:
-                wanted = top + plan.tiles.start(minimum(first + slot, plan.tiles.blocks - 1))
-                copied = minimum(wanted, a_ref.shape[1] - span)
-                return copied, wanted - copied
 
-            sources = [origin(slot)[0] for slot in range(min(_PACKED_TILES, plan.tiles.blocks))]
+def _each_packed_tile(
+    stretch: _Stretch, a_ref: Ref, tiles_ref: Ref, multiply: Callable[..., None]
+) -> None:
+    """Packs a transposed left operand a few tiles at a time, and multiplies each."""
+    tiles, start = stretch.plan.tiles, stretch.start
+    # Whole vectors copy faster, so each tile comes with its neighbours on one side.
+    span = min(tiles_ref.shape[-1], a_ref.shape[1])
 
-            @loop(plan.stretch)
-            def _(k: Index) -> None:
-                for slot, source in enumerate(sources):
-                    left_ref[slot, k, :span] = a_ref[start + k, pl.ds(source, span)]
+    def source(tile: Index) -> Index:
+        return minimum(stretch.rows(tile).start, a_ref.shape[1] - span)
 
-            @loop(minimum(_PACKED_TILES, plan.tiles.blocks - first))
-            def _(slot: Index) -> None:
-                lanes = pl.ds(origin(slot)[1], height)
-                multiply(first + slot, lambda rows, k: left_ref[slot, k, lanes])
+    @loop(cdiv(tiles.blocks, _PACKED_TILES))
+    def _(group: Index) -> None:
+        first = group * _PACKED_TILES
+        sources = [source(first + slot) for slot in range(min(_PACKED_TILES, tiles.blocks))]
+
+        @loop(stretch.plan.stretch)
+        def _(k: Index) -> None:
+            for slot, column in enumerate(sources):
+                tiles_ref[slot, k, :span] = a_ref[start + k, pl.ds(column, span)]
+
+        @loop(minimum(_PACKED_TILES, tiles.blocks - first))
+        def _(slot: Index) -> None:
+            lanes = pl.ds(stretch.rows(first + slot).start - source(first + slot), tiles.size)
+            multiply(first + slot, lambda k: tiles_ref[slot, k, lanes])

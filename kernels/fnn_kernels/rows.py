@@ -12,7 +12,7 @@ from fnn_kernels.loops import Index, Ref, cdiv, chunks, even_size, fold, loop, m
 
 _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
-_LINE = 16
+LINE = 16  # The floats in a cache line.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
 
 
@@ -84,7 +84,7 @@ def positions(part: pl.Slice) -> Array:
 
 def padded(*shape: int) -> tuple[int, ...]:
     """A scratch shape whose rows are an odd number of cache lines, so fall in different sets."""
-    return *shape[:-1], (cdiv(shape[-1], _LINE) | 1) * _LINE
+    return *shape[:-1], (cdiv(shape[-1], LINE) | 1) * LINE
 
 
 def clear(ref: Ref) -> None:
