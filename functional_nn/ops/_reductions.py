@@ -35,7 +35,7 @@ def reduce_sum(
         axis: One axis or a tuple of them.
         keepdims: Whether the reduced axes stay, with size 1.
         dtype: The result's dtype, by default that of ``x``; sums and products of narrow integers
-            widen to 32 bits. The arithmetic is in the wider of the two, and never in half precision.
+            widen to 32 bits. It computes in the wider of the two, and never in half precision.
     """
     return _reduce("reduce_sum", _sum, x, axis, keepdims, dtype)
 
