@@ -3,9 +3,12 @@
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+
+from functional_nn.cli._errors import EXPECTED_ERRORS, describe_error
 
 _HEARTBEAT_SECONDS = 30
 # The others wait at the end while one process writes the report, which may mean decoding a corpus.
@@ -41,9 +44,11 @@ def joined(
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        cause = str(error) or "Interrupted."
+        cause = describe_error(error)
         if "gloo" in cause.lower():
             cause = "Another process of this run has stopped. Start them all again with --resume."
+        elif not isinstance(error, EXPECTED_ERRORS):
+            traceback.print_exc()
         print(f"fnn: {cause}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)  # An orderly exit would wait for the others, who are waiting for this one.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from functional_nn.cli import _commands as commands
+from functional_nn.cli._errors import EXPECTED_ERRORS, describe_error
 from functional_nn.cli._process import tune_allocator
 
 
@@ -91,14 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.command(options)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt as interrupt:
-        print(f"fnn: Interrupted. {interrupt}".strip(), file=sys.stderr)
-        return 130
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+    except EXPECTED_ERRORS as error:
         if options.traceback:
             raise
-        named = isinstance(error, OSError) and error.filename
-        cause = f"{error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
-        print(f"fnn: {cause}", file=sys.stderr)
-        return 1
+        print(f"fnn: {describe_error(error)}", file=sys.stderr)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
