@@ -45,8 +45,10 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """``optax.chain``, except that ``step`` still fuses the last transformation."""
 
     def apply(gradients: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
-        first = optax.chain(*transformations[:-1])
-        gradients, earlier = first.update(gradients, state[:-1], parameters)
+        earlier = []
+        for transformation, own in zip(transformations[:-1], state, strict=False):
+            gradients, own = transformation.update(gradients, own, parameters)
+            earlier.append(own)
         parameters, last = step(transformations[-1], gradients, state[-1], parameters)
         return parameters, (*earlier, last)
 

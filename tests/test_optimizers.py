@@ -32,6 +32,6 @@ def test_adam_follows_optax(chain, weight_decay):
 
 def test_half_precision_parameters_keep_their_dtype():
     parameters = jnp.full(20000, 1e-4, jnp.float16)  # Whose square float16 cannot hold.
-    result = descend(optimizers.adam(1e-5), parameters)
+    result = descend(optimizers.chain(optimizers.adam(1e-5)), parameters)
     assert result.dtype == jnp.float16
     np.testing.assert_allclose(result, 5e-5, rtol=0.05)

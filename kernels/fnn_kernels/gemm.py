@@ -6,7 +6,7 @@ operand, which then stays in the second-level cache while the left one passes a 
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -28,11 +28,10 @@ from fnn_kernels.loops import (
     unravel,
 )
 from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import LINE
+from fnn_kernels.rows import prefetch_share
 
 _DEPTH = 256  # Of a stretch. A tile's rows of the left operand then fit the first-level cache.
 _PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
-_MOST_FETCHED_ROWS, _MOST_FETCHED_LINES = 3, 24  # More at once would stall the product.
 
 # Costs for choosing the blocks, in vector multiply-adds.
 _PACK_COST, _TRANSPOSE_COST, _READ_COST = 0.5, 1.0, 0.15  # For each element.
@@ -195,31 +194,17 @@ class _Stretch(NamedTuple):
 
     def fetch_ahead(self, x: Array, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> Array:
         """Prefetches one product's share of the next tile of ``a`` and next stretch of ``b``."""
-        plan = self.plan
-        if not plan.transpose_a:
-            block = self.rows(tile + 1), pl.ds(self.start, plan.stretch)
-            x = _fetch_share(x, a_ref, block, panel, plan.panels.blocks)
-        if plan.stretches == 1:
-            return x
-        following = self._replace(index=minimum(self.index + 1, plan.stretches - 1))
-        block = pl.ds(following.start, plan.stretch), pl.ds(self.left, plan.columns.size)
-        return _fetch_share(
-            x,
-            b_ref,
-            block[::-1] if plan.transpose_b else block,
-            tile * plan.panels.blocks + panel,
-            plan.tiles.blocks * plan.panels.blocks,
-        )
-
-
-def _fetch_share(x: Array, ref: Ref, block: Sequence[pl.Slice], share: Index, shares: int) -> Array:
-    if math.prod(ref.shape) < current_cpu().cache_floats:
+        plan, cached = self.plan, current_cpu().cache_floats
+        if not plan.transpose_a and math.prod(a_ref.shape) > cached:
+            next_ref = a_ref.at[self.rows(tile + 1), pl.ds(self.start, plan.stretch)]
+            x = prefetch_share(x, next_ref, panel, plan.panels.blocks)
+        if plan.stretches > 1 and math.prod(b_ref.shape) > cached:
+            following = self._replace(index=minimum(self.index + 1, plan.stretches - 1))
+            block = pl.ds(following.start, plan.stretch), pl.ds(self.left, plan.columns.size)
+            next_ref = b_ref.at[block[::-1] if plan.transpose_b else block]
+            products = plan.tiles.blocks * plan.panels.blocks
+            x = prefetch_share(x, next_ref, tile * plan.panels.blocks + panel, products)
         return x
-    rows, columns = block
-    count = min(cdiv(rows.size, shares), _MOST_FETCHED_ROWS)
-    first = rows.start + minimum(share * count, rows.size - count)
-    lines = pl.ds(columns.start, min(cdiv(columns.size, LINE), _MOST_FETCHED_LINES), LINE)
-    return prefetching(x, ref[pl.ds(first, count), lines])
 
 
 def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:

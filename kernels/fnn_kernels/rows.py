@@ -7,11 +7,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import current_cpu
-from fnn_kernels.loops import Index, Ref, cdiv, chunks, even_size, fold, loop, minimum
+from fnn_kernels.compiler import current_cpu, prefetching
+from fnn_kernels.loops import (
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    chunks,
+    even_size,
+    fold,
+    loop,
+    minimum,
+    unravel,
+)
 
 _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
+_MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
 LINE = 16  # The floats in a cache line.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
 
@@ -93,3 +105,13 @@ def clear(ref: Ref) -> None:
     @along(ref.shape[0])
     def _(part: pl.Slice) -> None:
         ref[part] = jnp.zeros(part.size)
+
+
+def prefetch_share(x: Array, block_ref: Ref, share: Index, shares: int) -> Array:
+    """Returns ``x``, and prefetches one of so many shares of a matrix."""
+    rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], LINE)
+    across = Cover(lines, min(cdiv(lines, max(shares // rows, 1)), _MOST_FETCHED_LINES))
+    height = min(cdiv(rows, shares), _MOST_FETCHED_LINES // across.size)
+    row, column = unravel(share, (max(shares, 2), across.blocks))
+    down = pl.ds(minimum(row * height, rows - height), height)
+    return prefetching(x, block_ref[down, pl.ds(across.start(column) * LINE, across.size, LINE)])

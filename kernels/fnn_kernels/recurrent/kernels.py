@@ -3,7 +3,8 @@
 The state has two copies, read and written in turn, so blocks may overlap at ragged edges.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +15,21 @@ from jax.experimental import pallas as pl
 from fnn_kernels.cells import Cell, clear_rows, select_rows
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.gemm import pack_panels
-from fnn_kernels.loops import Cover, Index, Ref, cdiv, chunks, floats, loop, round_up, steps_for
+from fnn_kernels.loops import (
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    floats,
+    fold,
+    loop,
+    maximum,
+    minimum,
+    round_up,
+    steps_for,
+)
 from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import padded
+from fnn_kernels.rows import padded, prefetch_share
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
 _UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
@@ -57,26 +70,46 @@ def _multiply(
     packed_ref: Ref,
     cover: Cover,
     finish: Callable[[pl.Slice, pl.Slice, Array], None],
+    upcoming_refs: Sequence[Ref],
+    pieces: int = 1,
 ) -> None:
-    """Hands each tile of ``left @ packed`` to ``finish``, with its rows and columns."""
-    rows = left_ref.shape[0]
+    """Hands each tile of ``left @ packed`` to ``finish``, with its rows and columns.
+
+    Meanwhile it prefetches what the cell is about to read and write, a little before each of the
+    equal ``pieces`` of each tile's sum.
+    """
+    depth = packed_ref.shape[1] // pieces
+    # Heights differ by one at most: a low tile would wait on its own sums.
+    count = cdiv(left_ref.shape[0], tile_rows(cover.size))
+    low, taller = divmod(left_ref.shape[0], count)
 
     @loop(cover.blocks)
     def _(panel: Index) -> None:
-        def tile(start: Index, height: int) -> None:
-            total = product(
-                packed_ref.shape[1],
-                lambda k: left_ref[pl.ds(start, height), k],
-                lambda k: packed_ref[panel, k, : cover.size],
-                jnp.zeros((height, cover.size)),
-            )
+        def tile(index: Index, start: Index, height: int) -> None:
+            def add_piece(piece: Index, total: Array) -> Array:
+                for ref in upcoming_refs:
+                    share = (panel * count + index) * pieces + piece
+                    total = prefetch_share(total, ref, share, cover.blocks * count * pieces)
+                return product(
+                    depth,
+                    lambda k: left_ref[pl.ds(start, height), piece * depth + k],
+                    lambda k: packed_ref[panel, piece * depth + k, : cover.size],
+                    total,
+                )
+
+            total = fold(pieces, add_piece, jnp.zeros((height, cover.size)))
             finish(pl.ds(start, height), cover.part(panel), total)
 
-        # Heights differ by one at most: a low tile would wait on its own sums.
-        count = cdiv(rows, tile_rows(cover.size))
-        low, taller = divmod(rows, count)
-        loop(taller)(lambda i: tile(i * (low + 1), low + 1))
-        chunks((count - taller) * low, low)(lambda i, _: tile(taller * (low + 1) + i, low))
+        loop(taller)(lambda i: tile(i, i * (low + 1), low + 1))
+        loop(count - taller)(lambda i: tile(taller + i, taller * (low + 1) + i * low, low))
+
+
+def _at_step(plan: _Plan, t: Index, by_example: Sequence[Ref], by_step: Sequence[Ref]) -> list[Ref]:
+    """This grid step's rows of some sequences, if they are too long to be in the cache anyway."""
+    rows = plan.rows.part(pl.program_id(0))
+    if sum(math.prod(ref.shape) for ref in by_example) < current_cpu().cache_floats:
+        return []
+    return [*(ref.at[rows, t] for ref in by_example), *(ref.at[t, rows] for ref in by_step)]
 
 
 def _is_active(lengths_ref: Ref, example: Index, t: Index) -> Array | None:
@@ -109,7 +142,8 @@ def _recurrent_kernel(
     @loop(time)
     def _(step: Index) -> None:
         t, now = time - 1 - step if plan.reverse else step, step & 1
-        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection)
+        upcoming_refs = _at_step(plan, t, [gates_ref, outputs_ref, *kept_refs[:1]], kept_refs[1:])
+        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection, upcoming_refs)
 
         @plan.each_unit
         def _(row: Index, units: pl.Slice) -> None:
@@ -212,7 +246,10 @@ def _recurrent_gradient_kernel(
                 total + dstate_ref[1 - now, cell.states, rows, part]
             )
 
-        _multiply(dprojected_ref, packed_ref, columns, add_product)
+        following = minimum(t + 1, time - 1) if plan.reverse else maximum(t - 1, 0)
+        by_example = doutputs_ref, previous_ref, *dgates_refs
+        upcoming_refs = _at_step(plan, following, by_example, [saved_ref])
+        _multiply(dprojected_ref, packed_ref, columns, add_product, upcoming_refs, cell.gates)
 
     @plan.each_unit
     def _(row: Index, units: pl.Slice) -> None:
