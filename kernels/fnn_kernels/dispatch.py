@@ -40,6 +40,8 @@ class Operation:
         kernel: The same function through ``cpu_call``. It receives half precision as float32.
         batch_in: For each array, the axis that holds independent examples, or ``None``.
         batch_out: Likewise for each result; ``None`` means that it is a sum over the examples.
+        worthwhile: Takes the arrays and options, and says whether the kernel repays compiling it.
+            It sees the shapes after ``vmap`` has folded them and sharding has cut them.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Operation:
     kernel: Callable[..., Any]
     batch_in: Axes
     batch_out: Axes
+    worthwhile: Callable[..., bool] | None = None
 
     def __call__(
         self, *arrays: Array | None, implementation: Implementation = None, **options: Any
@@ -55,11 +58,13 @@ class Operation:
             raise ValueError(
                 f"{self.name}: implementation={implementation!r} is not None, 'xla' or 'pallas'."
             )
-        if implementation == "xla":
-            return self.definition(*arrays, **options)
         present = tuple(array is not None for array in arrays)
         call = Call(self, tuple(sorted(options.items())), present, implementation == "pallas")
-        results = call.bind([array for array in arrays if array is not None])
+        given = [array for array in arrays if array is not None]
+        if implementation == "xla":
+            results = sharding.run_with_types(call.definition, given, *call.batch_axes())
+        else:
+            results = call.bind(given)
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -81,7 +86,8 @@ class Call:
         return self.operation.name
 
     def bind(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        return dispatch_p.bind(*arrays, call=self, devices=sharding.devices_request())
+        bind = functools.partial(dispatch_p.bind, call=self, devices=sharding.devices_request())
+        return sharding.run_with_types(bind, arrays, *self.batch_axes())
 
     def definition(self, *arrays: Array) -> list[Array]:
         return self._flat(self.operation.definition)(*arrays)
@@ -89,8 +95,14 @@ class Call:
     def kernel(self, *arrays: Array) -> list[Array]:
         types = _result_types(self, *map(jax.typeof, arrays))
         wide = [x.astype(jnp.float32) if x.dtype in _HALF else x for x in arrays]
-        results = self._flat(self.operation.kernel)(*wide)
+        results = self._flat(self._kernel_if_worthwhile)(*wide)
         return [y.astype(wanted.dtype) for y, wanted in zip(results, types, strict=True)]
+
+    def _kernel_if_worthwhile(self, *arrays: Array | None, **options: Any) -> Any:
+        operation = self.operation
+        if self.forced or not operation.worthwhile or operation.worthwhile(*arrays, **options):
+            return operation.kernel(*arrays, **options)
+        return operation.definition(*arrays, **options)
 
     def batch_axes(self) -> tuple[Axes, Axes]:
         """The axes along which the arrays and the results can be cut into independent parts."""
@@ -149,7 +161,8 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: Call, device
     live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def definition(*varied: Array) -> list[Array]:
-        return call.definition(*(dict(enumerate(arrays)) | dict(zip(live, varied))).values())  # noqa: B905
+        operands = dict(enumerate(arrays)) | dict(zip(live, varied, strict=True))
+        return call.definition(*operands.values())
 
     _, pushed = jax.jvp(definition, [arrays[i] for i in live], [tangents[i] for i in live])
     return call.bind(arrays), [

@@ -35,6 +35,34 @@ def spans_devices(axis_context: Any) -> bool:
     return getattr(axis_context, "num_devices", 1) > 1
 
 
+def _batch_mesh_axes(types: Sequence[Any], axes: Axes) -> Any:
+    """The mesh axes over which the examples are spread, if any."""
+    specs = (
+        x.sharding.spec[axis]
+        for x, axis in zip(types, axes, strict=True)
+        if axis is not None and axis < len(getattr(x.sharding, "spec", ()))
+    )
+    return next((spec for spec in specs if spec is not None), None)
+
+
+def _place(mesh: Any, mesh_axes: Any, axis: int | None) -> NamedSharding:
+    return NamedSharding(
+        mesh, PartitionSpec(*(() if axis is None else (*[None] * axis, mesh_axes)))
+    )
+
+
+def run_with_types(
+    function: Callable[..., Sequence[Array]], arrays: Sequence[Array], axes_in: Axes, axes_out: Axes
+) -> Sequence[Array]:
+    """Calls ``function``. Under explicit mesh axes, its results are sharded as the examples are."""
+    types = [jax.typeof(x) for x in arrays]
+    mesh = next((x.sharding.mesh for x in types if any(x.sharding.spec)), None)
+    if mesh is None:
+        return function(*arrays)
+    places = [_place(mesh, _batch_mesh_axes(types, axes_in), axis) for axis in axes_out]
+    return jax.sharding.auto_axes(lambda *xs: list(function(*xs)), out_sharding=places)(*arrays)
+
+
 def partitioned(
     function: Callable[..., list[Array]], axes_in: Axes, axes_out: Axes
 ) -> Callable[..., list[Array]]:
@@ -53,16 +81,10 @@ def partitioned(
         return text, {"need_replication_factors": tuple(whole)}
 
     def partition(mesh: Any, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
-        specs = (
-            x.sharding.spec[axis]
-            for x, axis in zip(inputs, axes_in, strict=True)
-            if axis is not None and axis < len(getattr(x.sharding, "spec", ()))
-        )
-        mesh_axes = next((spec for spec in specs if spec is not None), None)
+        mesh_axes = _batch_mesh_axes(inputs, axes_in)
 
         def place(axis: int | None) -> NamedSharding:
-            spec = () if axis is None else (*[None] * axis, mesh_axes)
-            return NamedSharding(mesh, PartitionSpec(*spec))
+            return _place(mesh, mesh_axes, axis)
 
         def on_device(*arrays: Array) -> list[Array]:
             return [
@@ -72,6 +94,7 @@ def partitioned(
 
         return mesh, on_device, list(map(place, axes_out)), tuple(map(place, axes_in))
 
-    wrapped = custom_partitioning(lambda *arrays: function(*arrays))
+    inner = jax.jit(function)  # Keeps the function's constants inside, where they are allowed.
+    wrapped = custom_partitioning(lambda *arrays: inner(*arrays))
     wrapped.def_partition(partition, sharding_rule=rule)
     return wrapped

@@ -94,8 +94,10 @@ def _result_types(*inputs: Any, program: Program) -> list[Any]:
     mapped = tuple(size for size, _ in program.levels)
     varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
     manual = jax.sharding.ManualAxisType(varying=varying)
+    mesh = next((x.sharding.mesh for x in inputs if not x.sharding.mesh.empty), None)
+    whole = mesh and jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return [
-        jax.core.ShapedArray((*mapped, *shape), dtype, manual_axis_type=manual)
+        jax.core.ShapedArray((*mapped, *shape), dtype, sharding=whole, manual_axis_type=manual)
         for shape, dtype in program.kernel.outputs
     ]
 

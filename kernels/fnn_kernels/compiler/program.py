@@ -1,5 +1,6 @@
 """A kernel with its shapes and grid: traced, lowered, compiled and registered with XLA."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -7,7 +8,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,18 @@ from fnn_kernels.compiler.tiles import Shape
 
 _registered: set[str] = set()
 _registration = threading.RLock()
+
+
+@contextlib.contextmanager
+def _standard_settings() -> Iterator[None]:
+    """A kernel means the same whatever options its caller has set."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+    ):
+        yield
 
 
 class Buffer(NamedTuple):
@@ -67,12 +80,11 @@ class Kernel:
             interpret=interpret,
         )
 
-        def in_32_bits(*arrays: Any) -> Any:
-            with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-                with jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
-                    return call(*arrays)
+        def run(*arrays: Any) -> Any:
+            with _standard_settings():
+                return call(*arrays)
 
-        return in_32_bits
+        return run
 
     @functools.cached_property
     def step_ir(self) -> str:
@@ -81,8 +93,8 @@ class Kernel:
         # Inside shard_map a kernel sees plain local arrays, whatever the mesh.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             traced = jax.make_jaxpr(self.as_pallas_call(interpret=False))(*types)
-            (call,) = (e for e in traced.eqns if e.primitive is pl.pallas_call_p)
-            with jax.enable_x64(False):
+            (call,) = (e for e in traced.eqns if e.primitive.name == "pallas_call")
+            with _standard_settings():
                 return self._lower(call.params["jaxpr"])
 
     def _lower(self, jaxpr: Any) -> str:

@@ -2,17 +2,28 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fnn_kernels.geometry import Convolution
 
 
 def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
+    # On the CPU, XLA gets negative padding wrong for some shapes, and padding wider than the window
+    # turns negative in the gradient. So whatever lies outside those bounds is applied beforehand.
+    usual = [
+        tuple(min(max(side, 0), axis.span - 1) for side in (axis.before, axis.after))
+        for axis in conv.windows
+    ]
+    extra = np.subtract(conv.windows.padding, usual).tolist()
+    if np.any(extra):
+        edges = [(0, 0, 0), *((*sides, 0) for sides in extra), (0, 0, 0)]
+        x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), edges))
     return lax.conv_general_dilated(
         x,
         kernel,
         conv.windows.stride,
-        conv.windows.padding,
+        [(before, after) for before, after in usual],
         rhs_dilation=conv.windows.dilation,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=conv.groups,
