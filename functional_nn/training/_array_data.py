@@ -108,6 +108,7 @@ class _LabelledData(DataConfig, frozen=True):
         problem = self.problem(splits["train"], saved)
         rows = self.divide(splits, problem, seed)
         task = saved or self.new_task(problem, self.scaling(*rows["train"]), rows)
+        assert isinstance(task.inputs, Scaling)
         sources = {}
         for name, (examples, own_rows) in rows.items():
             examples = task.inputs.conform(examples)
@@ -241,7 +242,7 @@ def prepare_arrays(
     splits, settings = {}, dict[str, Any](task=problem)
     for name, given in {"train": (x, y), "validation": validation, "test": test}.items():
         if isinstance(given, tuple | list):
-            splits[name] = Examples(f"The {name} data", *map(np.asanyarray, given))  # type: ignore[arg-type]
+            splits[name] = Examples(f"The {name} data", *map(np.asanyarray, given))
         else:
             settings[name] = given
     if problem == "reconstruction":

@@ -16,7 +16,8 @@ from functional_nn.training._task import (
 )
 
 if TYPE_CHECKING:
-    AnyData, AnyModel = DataConfig, ModelConfig
+    AnyData = DataConfig
+    AnyModel = ModelConfig
 else:
     AnyData, AnyModel = Union[*DATA], Union[*MODELS]
 

@@ -51,7 +51,9 @@ def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
         except tomllib.TOMLDecodeError as error:
             raise ValueError(f"{path} is not valid TOML: {error}") from error
     typed = not isinstance(overrides, Mapping)
-    changes = _flatten(dict(map(split_setting, overrides)) if typed else overrides)
+    changes = _flatten(
+        overrides if isinstance(overrides, Mapping) else dict(map(split_setting, overrides))
+    )
     for section in _KINDS:
         kind = f"{section}.kind"
         if kind in changes and changes[kind] != settings.get(kind):
@@ -125,7 +127,7 @@ def _tables(config: Config) -> dict[str, Any]:
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in table.items():
         # Below a section's own keys, the names are the user's.
         parts = (prefix + name.strip()).split(".", 2)

@@ -28,10 +28,19 @@ class FlatModel:
     def __init__(self, model: nnx.Module) -> None:
         self._graph, state = nnx.split(model)
         leaves = _named(state)
-        self._tree = jax.tree.structure(state)
+        self._tree: Any = jax.tree.structure(state)
         self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
         self.names = list(leaves)
         self.parameter_names = list(_named(nnx.state(model, nnx.Param)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FlatModel) and (self._graph, self._tree) == (
+            other._graph,
+            other._tree,
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.names))
 
     def arrays(self, model: nnx.Module) -> Arrays:
         """The parameters and other state of ``model``, which has this structure."""
@@ -55,13 +64,17 @@ class FlatModel:
 
 
 def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., Any]:
-    """``function(model, *arrays)`` compiled, with the model's present weights, for evaluation."""
+    """``function(model, *arrays)`` compiled, with the model's present weights, for evaluation.
+
+    The program is kept for as long as ``function`` and the model's structure are the same.
+    """
     flat = FlatModel(model)
+    return partial(_call, function, flat, flat.arrays(model))
 
-    def call(arrays: Arrays, *arguments: Any) -> Any:
-        return function(flat.model(arrays), *arguments)
 
-    return partial(jax.jit(call), flat.arrays(model))
+@partial(jax.jit, static_argnums=(0, 1))
+def _call(function: Callable[..., Any], flat: FlatModel, arrays: Arrays, *arguments: Any) -> Any:
+    return function(flat.model(arrays), *arguments)
 
 
 def jit_once(function: Callable[..., Any]) -> Callable[..., Any]:

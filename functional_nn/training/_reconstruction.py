@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from functional_nn import ops
@@ -46,13 +46,15 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
         decoded = model.decode(codes)
         if self.inputs.pixels:
             target = batch["x"] / 255
-            losses = optax.sigmoid_binary_cross_entropy(decoded, target)
+            losses = jax.nn.softplus(decoded) - target * decoded
             errors = jnp.square(ops.sigmoid(decoded) - target)
         else:
             errors = jnp.square(decoded - x)
             losses = errors / 2
         measures = {"loss": losses.sum(axes) + divergence, "mse": errors.mean(axes)}
-        return measures | {"kl": divergence} if is_variational else measures
+        if is_variational:
+            measures["kl"] = divergence
+        return measures
 
     def forward(self, model: Any, *inputs: Array) -> Array:
         return self._code_and_copy(model, *inputs)[1]
@@ -78,7 +80,7 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
             draw_images(rows, _PICTURE_COLUMNS, folder / "reconstructions.png")
         return {}
 
-    def predict(self, model: Any, *inputs: Any) -> Reconstructed:  # type: ignore[override]
+    def predict(self, model: Any, *inputs: Any) -> Reconstructed:
         (codes, copies), files = self.apply(self._code_and_copy, model, inputs)
         return Reconstructed(codes, copies, files)
 

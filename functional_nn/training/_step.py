@@ -56,6 +56,8 @@ def means(task: Task, sums: Sums) -> dict[str, float]:
 class Stepper:
     """Holds the weights and the optimizer's state on the devices, and updates them in place."""
 
+    _leaves: list[Array]
+
     def __init__(
         self,
         flat: FlatModel,
@@ -83,7 +85,9 @@ class Stepper:
 
     def weights(self) -> Arrays:
         """The weights to evaluate. They are valid until the next step."""
-        return self._tree.unflatten(self._leaves)["average" if self._average else "weights"]
+        return jax.tree.unflatten(self._tree, self._leaves)[
+            "average" if self._average else "weights"
+        ]
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """A copy of the whole state."""
@@ -94,7 +98,7 @@ class Stepper:
         self._leaves = self._devices.replicate([np.array(snapshot[name]) for name in self._names])
 
     def _update(self, leaves: list[Array], batch: dict[str, Array]) -> tuple[list[Array], Any]:
-        state = self._tree.unflatten(leaves)
+        state = jax.tree.unflatten(self._tree, leaves)
         weights = state["weights"]
 
         def loss(parameters: Arrays) -> tuple[Array, Any]:

@@ -15,7 +15,7 @@ from functional_nn.training._flat import jit_model
 from functional_nn.training._pictures import draw_confusion
 from functional_nn.training._task import Measure, Task
 
-_PREDICTION_BATCH = 256
+_PREDICTION_BATCHES = (1, 16, 128)  # Few sizes, since each one compiles.
 
 
 class ArrayTask(Task, frozen=True):
@@ -68,14 +68,13 @@ class ArrayTask(Task, frozen=True):
         parts = [self._open(source) for source in inputs]
         if not parts:
             raise ValueError("Give a file to predict on.")
-        if sum(part.x.nbytes for part in parts) < 2**28 and len(parts) > 1:
-            joined = [Examples("the input", np.concatenate([part.x for part in parts]))]
-        else:
-            joined = parts
-        size = min(_PREDICTION_BATCH, max(len(examples.x) for examples in joined))
         compiled, outputs = jit_model(function, model), []
-        for examples in joined:
+        for examples in parts:
             source = ArraySource(examples, np.arange(len(examples.x)))
+            size = next(
+                (size for size in _PREDICTION_BATCHES if size >= len(source)),
+                _PREDICTION_BATCHES[-1],
+            )
             for slot in plan_epoch(source, size):
                 output, count = compiled(slot.load(source)["x"]), len(slot.rows)
                 outputs.append(jax.tree.map(lambda y, n=count: np.asarray(y)[:n], output))
@@ -146,14 +145,13 @@ class Classification(ArrayTask, frozen=True, tag="classification"):
         self, model: Any, source: Source, predictions: np.ndarray | None, folder: Path | None
     ) -> dict[str, float]:
         if folder and predictions is not None:
-            draw_confusion(*predictions.T, self.classes, folder / "confusion.png")
+            draw_confusion(
+                predictions[:, 0], predictions[:, 1], self.classes, folder / "confusion.png"
+            )
         return {}
 
-    def predict(self, model: Any, *inputs: Any) -> Classified:  # type: ignore[override]
-        def probabilities(model: Any, x: Array) -> Array:
-            return ops.softmax(self.forward(model, x))
-
-        chances, files = self.apply(probabilities, model, inputs)
+    def predict(self, model: Any, *inputs: Any) -> Classified:
+        chances, files = self.apply(self._probabilities, model, inputs)
         labels = np.array(self.classes)
         if all(
             name.isascii() and name.isdigit() and str(int(name)) == name for name in self.classes
@@ -166,6 +164,9 @@ class Classification(ArrayTask, frozen=True, tag="classification"):
         rows = zip(predictions.labels.tolist(), chances, strict=True)
         lines = (f"{_as_text(str(label))}\t{chance:.4f}" for label, chance in rows)
         return after_files(predictions.files, lines)
+
+    def _probabilities(self, model: Any, x: Array) -> Array:
+        return ops.softmax(self.forward(model, x))
 
 
 class Estimated(NamedTuple):
@@ -211,7 +212,7 @@ class Regression(ArrayTask, frozen=True, tag="regression"):
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means | {"rmse": means["rmse"] ** 0.5}
 
-    def predict(self, model: Any, *inputs: Any) -> Estimated:  # type: ignore[override]
+    def predict(self, model: Any, *inputs: Any) -> Estimated:
         estimates, files = self.apply(self._standardized, model, inputs)
         values = estimates * np.array(self.scale) + self.mean  # In double precision.
         return Estimated(values[:, 0] if self.outputs == 1 else values, files)

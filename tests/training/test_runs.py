@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -73,6 +74,12 @@ def test_the_commands_use_a_saved_run(run, fnn, table, tmp_path):
         1,
         f"fnn: {tmp_path}/absent.csv: No such file or directory.\n",
     )
+
+
+def test_predicting_again_compiles_nothing(run, table):
+    first = run.predict(table)
+    with jax.no_tracing():
+        np.testing.assert_array_equal(run.predict(table).probabilities, first.probabilities)
 
 
 def test_evaluation_counts_each_example_once(run, table):
