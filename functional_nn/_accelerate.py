@@ -54,8 +54,9 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
-        call = (fn.__func__, (fn.__self__, *args)) if inspect.ismethod(fn) else (fn, args)
-        return _run_with_modules(*call, kwargs)
+        if inspect.ismethod(fn):
+            return _run_with_modules(fn.__func__, (fn.__self__, *args), kwargs)
+        return _run_with_modules(fn, args, kwargs)
 
     return accelerated
 
@@ -77,7 +78,9 @@ def _run_with_modules(fn: Callable[..., T], args: Any, kwargs: Any) -> T:
     def call_on_copies() -> tuple[T, Any]:
         copies = nnx.clone(modules)
         before = {path: variable.get_raw_value() for path, variable in variables(copies).items()}
-        fn, args, kwargs = structure.unflatten(copies.get(*item) for item in enumerate(leaves))
+        fn, args, kwargs = jax.tree.unflatten(
+            structure, map(copies.get, range(len(leaves)), leaves)
+        )
         result = fn(*args, **kwargs)
         after = variables(copies).items()
         return result, {p: v for p, v in after if v.get_raw_value() is not before.get(p)}
@@ -89,7 +92,7 @@ def _run_with_modules(fn: Callable[..., T], args: Any, kwargs: Any) -> T:
 
 def _run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Traces, rewrites and evaluates. Arguments are closed over, so they can be of any type."""
-    traced = []
+    traced: list[Any] = []
 
     def arrays_only() -> list[Array]:
         traced.extend(jax.tree.flatten(fn(*args, **kwargs)))
@@ -111,8 +114,7 @@ def _rewritten_parameter(value: Any) -> Any:
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
     if value not in _rewritten_programs:
-        is_closed = isinstance(value, ClosedJaxpr)
-        program = value.map_jaxpr(_rewritten) if is_closed else _rewritten(value)
+        program = _rewritten(value) if isinstance(value, Jaxpr) else value.map_jaxpr(_rewritten)
         _rewritten_programs[value] = program
     return _rewritten_programs[value]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from fnn_kernels import convolution, pooling
 from fnn_kernels.geometry import Axis, Convolution, Windows
@@ -27,8 +28,21 @@ def on_kernels(primitive: Primitive, *operands: Array, **parameters: Any) -> Arr
         x.dtype == jnp.float32 and all(isinstance(size, int) and size for size in x.shape)
         for x in operands
     )
-    result = REPLACEMENTS[primitive](*operands, **parameters) if is_plain else None
-    return on_lax(primitive, *operands, **parameters) if result is None else result
+    if not is_plain:
+        return on_lax(primitive, *operands, **parameters)
+
+    def compute(*operands: Array) -> Array:
+        result = REPLACEMENTS[primitive](*operands, **parameters)
+        return on_lax(primitive, *operands, **parameters) if result is None else result
+
+    types = [jax.typeof(x) for x in operands]
+    if not any(any(each.sharding.spec) for each in types):
+        return compute(*operands)
+    # Explicit mesh axes would need a sharding spelt out for every reshape. XLA can choose them.
+    result_type, _ = primitive.abstract_eval(*types, **parameters)
+    if "out_sharding" in parameters:
+        parameters["out_sharding"] = None
+    return jax.sharding.auto_axes(compute, out_sharding=result_type.sharding)(*operands)
 
 
 def on_lax(primitive: Primitive, *operands: Array, **parameters: Any) -> Array:

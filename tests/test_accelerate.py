@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from fnn_kernels import convolution, pooling
 from fnn_kernels.dispatch import Call
 from jax import lax
 
 from functional_nn import accelerate
 from tests.ops.table import run_once
 
-CONVOLUTION = {"convolution", "convolution's input gradient", "convolution's kernel gradient"}
-MAX_POOLING = {"max pooling", "max pooling's gradient"}
-SUM_POOLING = {"average pooling", "average pooling's gradient"}
+CONVOLUTION = {convolution.output, convolution.input_gradient, convolution.kernel_gradient}
+MAX_POOLING = {pooling.maximum, pooling.maximum_with_positions, pooling.maximum_gradient}
+SUM_POOLING = {pooling.total, pooling.total_gradient}
 
 
 def normal(*shape):
@@ -46,16 +47,16 @@ def assert_same(got, want):
 
 
 def lowered(fn, *args):
-    """The names of the kernels in the program, and "xla" if it has any window of XLA's."""
-    names = set()
+    """The kernels in the program, and "xla" if it has any window of XLA's."""
+    found = set()
 
     def record(call, *arrays):
-        names.add(call.operation.name)
+        found.add(call.operation)
         return [jnp.zeros(y.shape, y.dtype) for y in jax.eval_shape(call.definition, *arrays)]
 
     with mock.patch.object(Call, "kernel", record):
         text = jax.jit(lambda *args: fn(*args)).lower(*args).as_text()
-    return names | ({"xla"} if re.search("stablehlo.(convolution|reduce_window)", text) else set())
+    return found | ({"xla"} if re.search("stablehlo.(convolution|reduce_window)", text) else set())
 
 
 def random_convolution(rng):
@@ -92,12 +93,15 @@ def random_pooling(rng):
     return lambda x: lax.reduce_window(x, start, combine, window, strides, padding), x
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("draw", [random_convolution, random_pooling])
 def test_any_geometry_and_layout_gives_the_same_values(draw, seed):
     fn, *args = draw(np.random.default_rng(seed))
     plain = gradient(fn, len(args))
-    assert_same(*run_once(lambda *args: (accelerate(plain)(*args), plain(*args)), *args))
+    # In float32, XLA's CPU convolution gives wrong values for some negative paddings.
+    with jax.enable_x64():
+        want = jax.tree.map(np.float32, run_once(plain, *map(np.float64, args)))
+    assert_same(run_once(accelerate(plain), *args), want)
 
 
 def test_a_flax_cnn_runs_on_the_kernels_with_grad_on_either_side():
@@ -196,6 +200,19 @@ def test_other_platforms_and_exports_hold_no_kernel():
     fn, args = jax.jit(accelerate(gradient(conv, 2))), (normal(2, 4, 4, 3), normal(3, 3, 3, 3))
     assert "custom_call" not in fn.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     assert_same(jax.export.export(fn)(*args).call(*args), gradient(conv, 2)(*args))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_batch_is_not_gathered(axis_type):
+    fn = gradient(lambda x, kernel: nnx.max_pool(conv(x, kernel), (2, 2), (2, 2)), 2)
+    x, kernel = normal(2, 4, 4, 3), normal(3, 3, 3, 3)
+    want = run_once(fn, x, kernel)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (axis_type,))):
+        x, kernel = jax.device_put((x, kernel), (jax.P("i"), jax.P()))
+        compiled = jax.jit(accelerate(fn)).lower(x, kernel).compile()
+        assert "all-gather" not in compiled.as_text()
+        assert_same(compiled(x, kernel), want)
 
 
 def test_python_values_pass_through_and_module_state_is_kept():

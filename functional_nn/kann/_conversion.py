@@ -78,8 +78,9 @@ def _steps(model: Any, name: str) -> Iterator[tuple[str, Any]]:
     elif type(model) in (nnx.Sequential, models.MLP, models.CNN):
         yield from _steps(model.layers, f"{name}.layers")
     elif isinstance(model, Sequence | nnx.List):
+        is_alone = sum(not isinstance(layer, Affine) for layer in model) == 1
         for index, layer in enumerate(model):
-            yield from _steps(layer, f"{name}[{index}]")
+            yield from _steps(layer, name if is_alone else f"{name}[{index}]")
     else:
         yield name, model
 
@@ -144,7 +145,7 @@ class _Writer(Builder):
         if layer.groups > 1 or max(layer.dilation) > 1:
             raise _Unsupported("KANN's convolutions have no groups or dilation")
         parameters = self._fit_windows(layer.window, layer.stride, layer.padding)
-        spatial = range(layer.rank)
+        spatial = tuple(range(layer.rank))
         weights = np.flip(layer.kernel[...], spatial).transpose(-1, -2, *spatial)
         self.x = self.op(f"conv{layer.rank}d", self.x, self.leaf(weights), parameters=parameters)
         self._scale_and_shift(None, layer.bias)

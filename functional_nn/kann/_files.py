@@ -1,5 +1,6 @@
 """Reading and writing model files."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def load(
 
 
 def save(
-    model: nnx.Module,
+    model: nnx.Module | Sequence[Any],
     path: File,
     *,
     input_shape: Shape | None = None,

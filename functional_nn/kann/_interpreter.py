@@ -158,7 +158,11 @@ class _Evaluator:
                 return inputs[0]
         if node.op in ("dropout", "sample_normal"):
             return apply_random(node, inputs, self._draw(index, inputs[0]))
-        return apply_as_kann(node, inputs)
+        try:
+            return apply_as_kann(node, inputs)
+        except TypeError as error:  # A file's shapes are checked only for one example and step.
+            shapes = " and ".join(str(x.shape) for x in inputs)
+            raise ValueError(f"kann: node {index} ({node.op}) cannot take {shapes}.") from error
 
     def _draw(self, index: int, x: Array) -> Array:
         node = self.request.graph.nodes[index]
@@ -172,13 +176,13 @@ class _Evaluator:
 
 
 def _loop_length(pivot: int, feeds: Values, length: int | None) -> int:
-    lengths = {feed.shape[0] for feed in feeds.values()} | ({length} - {None})
+    lengths = {feed.shape[0] for feed in feeds.values()} | (set() if length is None else {length})
     if not lengths:
         raise ValueError(
             f"kann: nothing is fed below the pivot at node {pivot}, so its number of time steps "
             "is unknown. Pass steps=, with one entry per pivot."
         )
-    if len(lengths) > 1 or 0 in lengths:
+    if len(lengths) > 1 or min(lengths) < 1:
         raise ValueError(
             f"kann: the pivot at node {pivot} needs one length of at least 1, but got {lengths}. "
             "Sequences are [time, batch, ...]."

@@ -197,11 +197,12 @@ class Network(nnx.Module):
         by_label: Mapping[Any, Any] = feeds if isinstance(feeds, Mapping) else {None: feeds}
         return {self.graph.find(role, label): value for label, value in by_label.items()}
 
-    def _is_projected(self, index: int) -> bool:
-        return self.pca is not None and bool(self.graph.nodes[index].roles & Role.INPUT)
+    def _projection(self, index: int) -> Constant | None:
+        return self.pca if self.graph.nodes[index].roles & Role.INPUT else None
 
     def _example_shape(self, index: int) -> Shape:
-        return self.pca.shape[1:] if self._is_projected(index) else self.graph.shapes[index][1:]
+        pca = self._projection(index)
+        return (self.graph.shapes[index] if pca is None else pca.shape)[1:]
 
     def _has_batch(self, index: int) -> bool:
         node = self.graph.nodes[index]
@@ -224,8 +225,8 @@ class Network(nnx.Module):
                     f"kann: node {index} takes [{wanted}], but got shape {array.shape}."
                     + (" Channels come first in KANN." if len(example) > 1 else "")
                 )
-            if self._is_projected(index):
-                array = ops.dense(array, self.pca[...].T)
+            if (pca := self._projection(index)) is not None:
+                array = ops.dense(array, pca[...].T)
             fitted[index] = array.reshape(*array.shape[:axes], *self.graph.shapes[index][1:])
             batches.add(array.shape[axes - 1])
         if len(batches) > 1:

@@ -71,7 +71,7 @@ class KannTask(Task, frozen=True, tag="kann"):
     def read(self, *paths: Path) -> Source:
         return _source(self.examples(*paths[:2]))
 
-    def predict(self, model: Any, *inputs: Any) -> np.ndarray:  # type: ignore[override]
+    def predict(self, model: Any, *inputs: Any) -> np.ndarray:
         if not inputs:
             raise ValueError("Give a file to predict on.")
         forward, outputs = jit_model(self.forward, model), []
@@ -168,6 +168,8 @@ def _target_width(model: kann.Network) -> int:
 
 def _as_targets(model: kann.Network, y: Array) -> Array:
     """One column for a network with several outputs holds class numbers."""
+    if y.ndim == 2 and _is_sequence(model, Role.TARGET):
+        y = y[..., None]
     if (width := _target_width(model)) == 1 or y.shape[-1] > 1 or y.ndim > 3:
         return y
     one_hot = y == jnp.arange(width)
@@ -186,12 +188,12 @@ def _check_inputs(model: kann.Network, shape: tuple[int, ...], origin: str) -> N
 def _check_targets(model: kann.Network, task: KannTask) -> None:
     target, width = model.graph.find(Role.TARGET, None), _target_width(model)
     is_sequence = model.graph.is_sequence(target)
-    shape, (low, high) = task.target_shape[is_sequence:], task.target_range
+    shape, (low, high) = task.target_shape[is_sequence:] or (1,), task.target_range
     cost = next((node.op for node in model.graph.nodes if target in node.children), "")
     least, most = _TARGET_RANGES.get(cost, (-np.inf, np.inf))
-    if shape == (1,) and width > 1 and cost in ("ce_multi", "ce_bin"):
+    if task.target_shape and shape == (1,) and width > 1 and cost in ("ce_multi", "ce_bin"):
         least, most = 0, width - 1
-    elif not shape or prod(shape) != width:
+    elif not task.target_shape or prod(shape) != width:
         raise ValueError(
             f"The network needs {width} targets for each example{' and step' * is_sequence}, but "
             f"the data's have shape {list(task.target_shape)}. Set data.target or data.labels_path."

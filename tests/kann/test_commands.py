@@ -59,7 +59,7 @@ def test_fine_tuning_on_class_numbers_and_exporting(tmp_path, capsys):
 def test_sequences_have_examples_first(tmp_path):
     want = model_arrays("rnn")
     x, y, out = (want[key].swapaxes(0, 1) for key in ("x", "y", "out"))
-    np.savez(tmp_path / "data.npz", x=x, y=y)
+    np.savez(tmp_path / "data.npz", x=x, y=y.argmax(axis=-1))
     assert_close(training.load_kann(model_path("rnn")).predict(tmp_path / "data.npz"), out)
     run = fine_tune(tmp_path, model_path("rnn"), path=tmp_path / "data.npz", validation=0, test=0)
     assert run.model.cost(want["x"], want["y"]) < want["cost"]

@@ -161,3 +161,13 @@ def test_draws_differ_between_steps_unless_they_are_shared():
 def test_bad_arguments_are_named(name, call, message):
     with pytest.raises(ValueError, match=message):
         call(kann.load(model_path(name)))
+
+
+def test_a_graph_that_fits_only_one_example_names_its_node():
+    nodes = [
+        Node(shape=(1, 2), roles=Role.INPUT),
+        Node(shape=(1, 2), flags=Flag.VARIABLE),
+        Node("add", (1, 0), roles=Role.OUTPUT),
+    ]
+    with pytest.raises(ValueError, match=r"node 2 \(add\) cannot take \(1, 2\) and \(3, 2\)"):
+        network_of(nodes, {1: [[0, 0]]})(np.ones((3, 2)))
