@@ -1,13 +1,21 @@
 """The highway connection."""
 
-import jax
+import jax.numpy as jnp
 from jax import Array
 
 from functional_nn.ops._elementwise import elementwise
 
 
+def _shares(gate: Array) -> tuple[Array, Array]:
+    """``sigmoid(gate)`` and ``sigmoid(-gate)``, without the digits that ``1 - sigmoid`` loses."""
+    opens = gate > 0
+    ratio = jnp.exp(jnp.where(opens, -gate, gate))
+    larger = 1 / (1 + ratio)
+    return jnp.where(opens, 1, ratio) * larger, jnp.where(opens, ratio, 1) * larger
+
+
 def _highway_bwd(g: Array, a: Array, b: Array, gate: Array) -> tuple[Array, Array, Array]:
-    opened, shut = jax.nn.sigmoid(gate), jax.nn.sigmoid(-gate)
+    opened, shut = _shares(gate)
     return g * opened, g * shut, g * opened * shut * (a - b)
 
 
@@ -17,5 +25,5 @@ def highway(a: Array, b: Array, gate: Array) -> Array:
 
     The gradients are ``t``, ``1 - t`` and ``t * (1 - t) * (a - b)``.
     """
-    # sigmoid(-gate) keeps the digits that 1 - sigmoid(gate) loses.
-    return jax.nn.sigmoid(gate) * a + jax.nn.sigmoid(-gate) * b
+    opened, shut = _shares(gate)
+    return opened * a + shut * b

@@ -90,18 +90,18 @@ def _dense_fwd(
     options: _Options, x: Array, kernel: Array, bias: Array | None
 ) -> tuple[Array, tuple]:
     y = _dense(options, x, kernel, bias)
-    return y, (x, kernel, y if options.relu else None)
+    return y, (x, kernel, bias, y if options.relu else None)
 
 
-def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, Array, Array]:
-    x, kernel, y = residuals
+def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, Array, Array | None]:
+    x, kernel, bias, y = residuals
     transposed, relu, implementation = options
     dy = jnp.where(y > 0, dy, 0) if relu else dy
     dx = _dense(_Options(not transposed, False, implementation), dy, kernel, None)
     if transposed:
-        dkernel, _ = kernels.weight_gradients(dy, x, implementation=implementation)
+        dkernel, _ = kernels.weight_gradients(dy, x, False, implementation)
         return dx, dkernel, widen(dy).sum(0)
-    return dx, *kernels.weight_gradients(x, dy, implementation=implementation)
+    return dx, *kernels.weight_gradients(x, dy, bias is not None, implementation)
 
 
 _dense.defvjp(_dense_fwd, _dense_bwd)

@@ -44,14 +44,15 @@ def _recurrence_fwd(
     outputs, final, previous, saved = recurrent.forward_saving(
         gates, kernel, bias, state, lengths, save=True, **how._asdict()
     )
-    return (outputs, final), (previous, saved, kernel, lengths)
+    return (outputs, final), (previous, saved, kernel, lengths, bias)
 
 
 def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, Array]) -> tuple:
     backward = recurrent.backward_apart if how.cell.keeps_apart else recurrent.backward
-    dstate, *dgates = backward(*cotangents, *residuals, **how._asdict())
-    rows = (x.reshape(math.prod(x.shape[:2]), x.shape[2]) for x in (residuals[0], dgates[-1]))
-    dkernel, dbias = dense.weight_gradients(*rows, implementation=how.implementation)
+    previous, saved, kernel, lengths, bias = residuals
+    dstate, *dgates = backward(*cotangents, previous, saved, kernel, lengths, **how._asdict())
+    x, dy = (x.reshape(math.prod(x.shape[:2]), x.shape[2]) for x in (previous, dgates[-1]))
+    dkernel, dbias = dense.weight_gradients(x, dy, bias is not None, how.implementation)
     return dgates[0], dkernel, dbias, dstate, None
 
 

@@ -56,7 +56,7 @@ def random_uniform(
         True
     """
     check_key("random_uniform", key)
-    return scale * jax.random.uniform(key, shape, dtype, -0.5, 0.5)
+    return jax.random.uniform(key, shape, dtype, -scale / 2, scale / 2)
 
 
 def random_normal(

@@ -14,9 +14,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
+from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, steps_for, unravel
 from fnn_kernels.rows import along
-from fnn_kernels.sized import SizedOperation
 
 _LEAST_ELEMENTS = 8 * 1024
 
@@ -109,6 +109,6 @@ def step(adam: Adam, rates: Array, groups: Sequence[Sequence[Array]]) -> list[Se
         groups: Each parameter, its gradient and its two moments.
     """
     axes = (None,) * (1 + 4 * len(groups)), (None,) * (3 * len(groups))
-    operation = SizedOperation("adam", _definition, _by_kernel, *axes, _is_large)
+    operation = Operation("adam", _definition, _by_kernel, *axes, _is_large)
     results = operation(rates, *(x for group in groups for x in group), adam=adam)
     return [results[i : i + 3] for i in range(0, len(results), 3)]

@@ -8,23 +8,23 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
-from fnn_kernels.dispatch import Axes
+from fnn_kernels.dispatch import Axes, Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, clear
-from fnn_kernels.sized import SizedOperation, is_large
+from fnn_kernels.rows import RowBlocks, along, clear, is_large
+from fnn_kernels.sums import column_sums
 
 Formula = Callable[..., Sequence[Array]]
 
 
-def channelwise(name: str, formula: Formula, batch_in: Axes, batch_out: Axes) -> SizedOperation:
+def channelwise(name: str, formula: Formula, batch_in: Axes, batch_out: Axes) -> Operation:
     """The operation that applies ``formula``, which serves as definition and as kernel.
 
     An operand with a batch axis is a matrix, and the first must be one; the others have one value
     for each channel. A result without a batch axis is summed over the rows.
     """
     definition, kernel = (partial(each, formula, batch_out) for each in (_definition, _by_kernel))
-    return SizedOperation(name, definition, kernel, batch_in, batch_out, is_large)
+    return Operation(name, definition, kernel, batch_in, batch_out, is_large)
 
 
 def _definition(formula: Formula, batch_out: Axes, *arrays: Array, **options: Any) -> Any:
@@ -44,7 +44,9 @@ def _by_kernel(formula: Formula, batch_out: Axes, *arrays: Array, **options: Any
         [floats(blocks.count if axis is None else rows, channels) for axis in batch_out],
         grid=blocks.count,
     )(*arrays)
-    return [y.sum(0) if axis is None else y for y, axis in zip(results, batch_out, strict=True)]
+    return [
+        column_sums(y) if axis is None else y for y, axis in zip(results, batch_out, strict=True)
+    ]
 
 
 def _channelwise_kernel(formula: Formula, batch_out: Axes, blocks: RowBlocks, *refs: Ref) -> None:

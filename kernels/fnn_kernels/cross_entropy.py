@@ -10,10 +10,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
+from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, peak_along, positions, sums_along
-from fnn_kernels.sized import SizedOperation, is_large
+from fnn_kernels.rows import RowBlocks, along, is_large, peak_along, positions, sums_along
 from fnn_kernels.softmax import at_least_one_term, peak_and_total
 
 
@@ -110,7 +110,7 @@ def _gradient_by_kernel(logits: Array, *by_row: Array, smoothing: float) -> Arra
     return cpu_call(kernel, floats(*logits.shape), grid=blocks.count)(logits, *by_row)
 
 
-loss = SizedOperation("cross_entropy", _loss, _loss_by_kernel, (0, 0), (0, 0, 0), is_large)
-gradient = SizedOperation(
+loss = Operation("cross_entropy", _loss, _loss_by_kernel, (0, 0), (0, 0, 0), is_large)
+gradient = Operation(
     "cross_entropy's gradient", _gradient, _gradient_by_kernel, (0,) * 5, (0,), is_large
 )

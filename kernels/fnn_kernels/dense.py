@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from fnn_kernels.dispatch import Implementation, Operation
 from fnn_kernels.gemm import gemm
 from fnn_kernels.precision import wide
-from fnn_kernels.sized import SizedOperation
 
 _LEAST_PRODUCTS = 100_000
 _LEAST_ROWS = 12  # Fewer do not repay packing the weights.
@@ -28,23 +28,32 @@ def _output_is_large(x: Array, kernel: Array, bias: Array | None, **options: boo
     return len(x) >= _LEAST_ROWS and len(x) * kernel.size >= _LEAST_PRODUCTS
 
 
-def _weight_gradients(x: Array, dy: Array) -> tuple[Array, Array]:
+def _weight_gradients(x: Array, dy: Array, *, with_bias: bool) -> list[Array]:
     dtype = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.matmul(x.T, dy, preferred_element_type=dtype), wide(dy).sum(0)
+    return [jnp.matmul(x.T, dy, preferred_element_type=dtype), *[wide(dy).sum(0)] * with_bias]
 
 
-def _weight_gradients_by_kernel(x: Array, dy: Array) -> list[Array]:
-    return gemm(x, dy, transpose_a=True, sum_b=True)
+def _weight_gradients_by_kernel(x: Array, dy: Array, *, with_bias: bool) -> list[Array]:
+    return gemm(x, dy, transpose_a=True, sum_b=with_bias)
 
 
-output = SizedOperation(
-    "dense", _output, _output_by_kernel, (0, None, None), (0,), _output_is_large
-)
-weight_gradients = SizedOperation(
-    "dense's weight gradients",
-    _weight_gradients,
-    _weight_gradients_by_kernel,
-    (0, 0),
-    (None, None),
-    lambda x, dy: x.size * dy.shape[1] >= _LEAST_PRODUCTS,
-)
+def _gradient_is_large(x: Array, dy: Array, *, with_bias: bool) -> bool:
+    return x.size * dy.shape[1] >= _LEAST_PRODUCTS
+
+
+def weight_gradients(
+    x: Array, dy: Array, with_bias: bool, implementation: Implementation
+) -> tuple[Array, Array | None]:
+    """``x.T @ dy``, and the sum of the rows of ``dy`` if it is wanted."""
+    results = Operation(
+        "dense's weight gradients",
+        _weight_gradients,
+        _weight_gradients_by_kernel,
+        (0, 0),
+        (None,) * (1 + with_bias),
+        _gradient_is_large,
+    )(x, dy, with_bias=with_bias, implementation=implementation)
+    return results if with_bias else (results, None)
+
+
+output = Operation("dense", _output, _output_by_kernel, (0, None, None), (0,), _output_is_large)

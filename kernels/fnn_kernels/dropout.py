@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.counter_hash import draw
+from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Cover, Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, positions
-from fnn_kernels.sized import SizedOperation, is_large
+from fnn_kernels.rows import RowBlocks, along, is_large, positions
 
 _LONGEST_STRETCH = 64 * 1024  # A longer example is shared between grid steps.
 
@@ -64,4 +64,4 @@ def _is_wide(x: Array, *mask: Array) -> bool:
     return is_large(x) and x.shape[1] >= 8
 
 
-dropout = SizedOperation("dropout", _definition, _by_kernel, (0, 0, None, None), (0,), _is_wide)
+dropout = Operation("dropout", _definition, _by_kernel, (0, 0, None, None), (0,), _is_wide)

@@ -7,10 +7,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
+from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, clear, sums_along
-from fnn_kernels.sized import SizedOperation, is_large
+from fnn_kernels.rows import RowBlocks, along, clear, is_large, sums_along
+from fnn_kernels.sums import column_sums
 
 
 def centre(x: Array) -> Array:
@@ -117,11 +118,11 @@ def _gradients_by_kernel(
         grid=blocks.count,
         scratch_shapes=[x.shape[1:]],
     )(x, dy, scale)
-    return dx, dscale.sum(0), dbias.sum(0)
+    return dx, column_sums(dscale), column_sums(dbias)
 
 
-output = SizedOperation("layer_norm", _output, _output_by_kernel, (0, None, None), (0,), is_large)
-gradients = SizedOperation(
+output = Operation("layer_norm", _output, _output_by_kernel, (0, None, None), (0,), is_large)
+gradients = Operation(
     "layer_norm's gradients",
     _gradients,
     _gradients_by_kernel,

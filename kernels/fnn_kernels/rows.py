@@ -1,7 +1,7 @@
 """Loops for kernels that take a matrix one row at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,6 +24,7 @@ from fnn_kernels.loops import (
 _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
 _MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
+LARGE = 16 * 1024  # The elements from which a simple kernel is worth having.
 LINE = 16  # The floats in a cache line.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
 
@@ -115,3 +116,8 @@ def prefetch_share(x: Array, block_ref: Ref, share: Index, shares: int) -> Array
     row, column = unravel(share, (max(shares, 2), across.blocks))
     down = pl.ds(minimum(row * height, rows - height), height)
     return prefetching(x, block_ref[down, pl.ds(across.start(column) * LINE, across.size, LINE)])
+
+
+def is_large(x: Array, *others: Array | None, **options: Any) -> bool:
+    """Whether a kernel that makes a few passes over ``x`` repays compiling it."""
+    return x.size >= LARGE

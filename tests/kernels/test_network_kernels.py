@@ -4,7 +4,11 @@ The operator table checks the definitions. Sizes here are ragged, and span sever
 """
 
 import contextlib
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +62,7 @@ def heads(batch, queries, keys, depth, value_depth, **options):
 
 CASES = {
     "dense": (ops.dense, Sample(normal(53, 41), normal(41, 35), normal(35), activation="relu")),
+    "embedding": (ops.embedding, Sample(normal(3001, 77), integers(40, 50, high=3001))),
     "dropout": (ops.dropout, Sample(normal(701, 7, 11), key(), rate=0.3)),
     "dropout-long": (ops.dropout, Sample(normal(2, 70001), key(), rate=0.3)),
     "cross_entropy": (
@@ -140,3 +145,12 @@ def test_prefetching_passes_its_value_through(interpret):
 
     x = np.arange(64, dtype=np.float32).reshape(2, 32)
     assert cpu_call(kernel, x[0, :8], interpret=interpret)(x).tolist() == list(range(8))
+
+
+def test_two_devices_each_compute_their_own_shard_and_match_one():
+    subprocess.run(
+        [sys.executable, "-m", "tests.kernels.sharded_network_script"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+        check=True,
+    )

@@ -11,7 +11,7 @@ from typing import Any
 from jax import Array
 
 from fnn_kernels.attention import definition, kernels
-from fnn_kernels.sized import SizedOperation
+from fnn_kernels.dispatch import Operation
 
 # A thread holds one head's weights whole. Past this they leave its cache, and XLA is as fast.
 _MOST_WEIGHTS = 1024 * 1024
@@ -22,8 +22,8 @@ def _fits(query: Array, key: Array, *others: Array | None, **options: Any) -> bo
 
 
 _OPERANDS = 0, 0, 0, 0, 0, None, None
-output = SizedOperation("attention", definition.output, kernels.output, _OPERANDS, (0,), _fits)
-gradients = SizedOperation(
+output = Operation("attention", definition.output, kernels.output, _OPERANDS, (0,), _fits)
+gradients = Operation(
     "attention's gradients",
     definition.gradients,
     kernels.gradients,

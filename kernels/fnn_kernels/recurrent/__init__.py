@@ -12,8 +12,8 @@ from typing import Any
 
 from jax import Array
 
+from fnn_kernels.dispatch import Operation
 from fnn_kernels.recurrent import definition, kernels
-from fnn_kernels.sized import SizedOperation
 
 
 def _is_long(sequence: Array, *others: Array | None, **options: Any) -> bool:
@@ -25,9 +25,9 @@ _FORWARD = "recurrence", definition.forward, kernels.forward, (0, None, None, 1,
 _BACKWARD = "recurrence's gradient", definition.backward, kernels.backward, (0, 1, 0, 1, None, 0)
 
 # (gates, kernel, bias, state, lengths) -> outputs, state; with save=True also previous, saved.
-forward = SizedOperation(*_FORWARD, (0, 1), _is_long)
-forward_saving = SizedOperation(*_FORWARD, (0, 1, 0, 1), _is_long)
+forward = Operation(*_FORWARD, (0, 1), _is_long)
+forward_saving = Operation(*_FORWARD, (0, 1, 0, 1), _is_long)
 # (doutputs, dstate, previous, saved, kernel, lengths) -> dstate, dgates; then, for a cell that
 # keeps the two projections apart, the cotangent of the state's.
-backward = SizedOperation(*_BACKWARD, (1, 0), _is_long)
-backward_apart = SizedOperation(*_BACKWARD, (1, 0, 0), _is_long)
+backward = Operation(*_BACKWARD, (1, 0), _is_long)
+backward_apart = Operation(*_BACKWARD, (1, 0, 0), _is_long)
