@@ -18,11 +18,11 @@ from tests.ops.table import families, run_once
 CASES = {f"{family}-{case.name}": case for family, cases in families().items() for case in cases}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
-# What may carry a tangent outside an operator's rule: calls, loops, casts and rearrangement.
+# What may carry a tangent outside an operator's rule: calls, loops, casts, masks and rearrangement.
 PLUMBING = {
     *("jit", "closed_call", "scan", "cond", "add_any", "convert_element_type", "copy"),
     *("reshape", "squeeze", "broadcast_in_dim", "transpose", "rev"),
-    *("slice", "split", "concatenate", "stack", "unstack"),
+    *("slice", "split", "concatenate", "stack", "unstack", "select_n"),
 }
 
 
