@@ -82,6 +82,7 @@ def power(x: Array, y: Array) -> Array:
     """``x**y``. Gradient: ``y * x**(y - 1)`` and ``out * log(x)``.
 
     At ``x = 0`` the second is 0, and so is the first if ``y = 0``.
+    For a small whole exponent, ``constant_power`` is faster.
     """
     return x**y
 
