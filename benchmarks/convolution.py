@@ -127,11 +127,14 @@ def measure(layer):
     return ms["ours"], min(ms["channels last"], ms["channels first"]), ms["xla"], error
 
 
-def chosen_layers(description):
+def layer_options(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--random", type=int, metavar="SEED", help="draw the shapes at random")
     parser.add_argument("--only", nargs="+", default=[""], help="keep rows holding such text")
-    options = parser.parse_args()
+    return parser
+
+
+def chosen_layers(options):
     layers = NETWORKS if options.random is None else random_layers(options.random)
     return [
         each for each in layers if any(text in f"{each} {each.family}" for text in options.only)
@@ -148,7 +151,7 @@ def main():
     tune_allocator()
     speedups = defaultdict(list)
     print("| Layer | Ours, ms | PyTorch | XLA | Speed-up | Error |\n" + "| --- " * 6 + "|")
-    for layer in chosen_layers(__doc__):
+    for layer in chosen_layers(layer_options(__doc__).parse_args()):
         *times, error = measure(layer)
         speedups[layer.family].append(speedup := min(times[1:]) / times[0])
         cells = " | ".join(f"{ms:.2f}" for ms in times)

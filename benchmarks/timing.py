@@ -6,24 +6,26 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-# Long enough for the previous contestant's threads to stop spinning.
-_SETTLE_SECONDS = 0.02
-
 
 def race(
-    contestants: Mapping[str, Callable[[], object]], *, rounds: int = 5, seconds: float = 0.05
+    contestants: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.05,
+    settle: float = 0.02,
 ) -> dict[str, float]:
     """Each contestant's best time for one call, in milliseconds.
 
     They take turns, so that a slow spell of the machine touches them all. A turn lasts ``seconds``
-    and at least two calls. A call must return only when its work is done.
+    and at least two calls. It starts after ``settle`` seconds, in which the previous contestant's
+    threads stop spinning. A call must return only when its work is done.
     """
     best = dict.fromkeys(contestants, math.inf)
     for run in contestants.values():
         run()
     for _ in range(rounds):
         for name, run in contestants.items():
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(settle)
             deadline, calls = time.perf_counter() + seconds, 0
             while calls < 2 or time.perf_counter() < deadline:
                 start = time.perf_counter()

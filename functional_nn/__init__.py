@@ -4,16 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fnn_kernels.freezing import freeze
+
     from functional_nn import debug, kann, layers, models, ops
     from functional_nn._accelerate import accelerate
 
-__all__ = ["accelerate", "debug", "kann", "layers", "models", "ops"]
+__all__ = ["accelerate", "debug", "freeze", "kann", "layers", "models", "ops"]
+
+_FUNCTIONS = {"accelerate": "functional_nn._accelerate", "freeze": "fnn_kernels.freezing"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `fnn --help` does not wait for JAX.
-    if name == "accelerate":
-        return import_module(f"{__name__}._accelerate").accelerate
+    if name in _FUNCTIONS:
+        return getattr(import_module(_FUNCTIONS[name]), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from fnn_kernels.compiler.call import MAX_ELEMENTS, cpu_call, interpreted
 from fnn_kernels.compiler.cpus import TILE_SETS, Cpu, current_cpu, use_cpu
+from fnn_kernels.compiler.hints import prefetch
 from fnn_kernels.compiler.lowering import KernelError
 from fnn_kernels.compiler.rules.prefetch import prefetching
 from fnn_kernels.compiler.runtime import SUPPORTED_HOST
@@ -15,6 +16,7 @@ __all__ = [
     "cpu_call",
     "current_cpu",
     "interpreted",
+    "prefetch",
     "prefetching",
     "use_cpu",
 ]

@@ -71,9 +71,10 @@ class Kernel:
             with use_cpu(self.cpu):
                 self.function(*inputs, *remaining)
 
+        local = jax.sharding.ManualAxisType()
         call = pl.pallas_call(
             with_absent_refs,
-            [jax.ShapeDtypeStruct(*buffer) for buffer in self.outputs],
+            [jax.ShapeDtypeStruct(*buffer, manual_axis_type=local) for buffer in self.outputs],
             grid=self.grid,
             scratch_shapes=[pl.MemorySpace.ANY(*buffer) for buffer in self.scratch],
             input_output_aliases=dict(self.aliases),

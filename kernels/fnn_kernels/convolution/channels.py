@@ -25,13 +25,15 @@ class Channels(NamedTuple):
     groups: int
     depth: int
     cover: Cover
-    lanewise: bool
+    lanewise: bool = False
 
     @classmethod
     def of(cls, read: int, written: int, groups: int) -> "Channels":
-        if 1 < groups == read == written:
-            return cls(1, 1, matmul.panels(written), lanewise=True)
-        return cls(groups, read // groups, matmul.panels(written // groups), lanewise=False)
+        return cls(groups, read // groups, matmul.panels(written // groups))
+
+    @classmethod
+    def depthwise(cls, channels: int) -> "Channels":
+        return cls(1, 1, matmul.panels(channels), lanewise=True)
 
     @property
     def width(self) -> int:
@@ -86,7 +88,7 @@ def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -
     height, width, inputs, outputs = kernel.shape
     taps, matrix = height * width, kernel.reshape(-1, outputs)
     group, start = np.arange(channels.groups)[:, None], channels.cover.starts()
-    if transpose and not channels.lanewise:
+    if transpose:
         rows, columns = start[:, None] + np.arange(taps) * inputs, group[..., None] * channels.depth
         packed = pack(matrix, rows, columns, channels.depth, channels.width, transpose=True)
     else:

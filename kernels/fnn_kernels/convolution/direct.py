@@ -7,14 +7,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels import matmul
-from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
 from fnn_kernels.convolution.channels import Channels, finish
 from fnn_kernels.convolution.source import Source
 from fnn_kernels.geometry import Windows
-from fnn_kernels.loops import Cover, Index, Ref, cdiv, divide, floats, loop, steps_for
+from fnn_kernels.loops import LINE_FLOATS, Cover, Index, Ref, cdiv, divide, floats, loop, steps_for
 
 _LEAST_PIXELS, _MOST_PIXELS = 48, 4096  # In a box.
-_LANEWISE_CHANNELS = 128
+_PREFETCH_TILES = 2
 
 
 def convolve(
@@ -35,7 +35,7 @@ def convolve(
 
     # A step's weights and inputs stay in cache. Pixels are split first, since that copies nothing
     # twice; channels too when there are few pixels.
-    most = _LANEWISE_CHANNELS if channels.lanewise else budget / depth
+    most = budget / depth
     cuts = cdiv(steps, max(pixels // _LEAST_PIXELS, 1))
     block = Cover.of(channels.panels, min(most / channels.width, channels.panels / cuts))
     span = channels.span(block.size)
@@ -77,7 +77,7 @@ def _direct_kernel(
     channel = channels.span_start(first, block.size)
     source_ref, origin, pixels = source.open(x_ref, patch_ref, table_ref, pl.program_id(1), channel)
     height = matmul.tile_rows(channels.width, source.boxes.pixels)
-    reach = int(source.depth_offsets(channels.depth)[-1]) + channels.operand_width
+    reach = int(source.depth_offsets(channels.depth)[-1]) + 1
 
     @loop(divide(pixels + (height - 1), height))
     def _(tile: Index) -> None:
@@ -89,9 +89,18 @@ def _direct_kernel(
             shift = channels.source(panel) - origin
             views = [source_ref.at[pl.ds(table_ref[0, slot] + shift, reach)] for slot in slots]
 
+            if not source.windows.padded and source.span >= LINE_FLOATS:
+                # The processor cannot guess at rows that are read side by side.
+                share = cdiv(cdiv(height * source.window_pitches[2], LINE_FLOATS), block.size)
+                ahead = table_ref[0, slots[0]] + _PREFETCH_TILES * height * source.window_pitches[2]
+
+                @loop(share, unroll=4)
+                def _(line: Index) -> None:
+                    prefetch(x_ref, ahead + (index * share + line) * LINE_FLOATS)
+
             def column(k: Index) -> list[Array]:
                 offset = offsets_ref[k]
-                return [channels.operand(view, offset) for view in views]
+                return [view[offset] for view in views]
 
             zeros = jnp.zeros((height, channels.width))
             total = matmul.product(

@@ -17,7 +17,7 @@ from fnn_kernels.sums import column_sums, count_parts
 _BOX_PIXELS = 256  # A panel of dy over a box stays in the first-level cache.
 _LEAST_PIXELS = 64
 _PART_PIXELS = 512  # Enough work to pay for writing a partial sum and reading it back.
-_LANEWISE_CHANNELS = 64
+_LANEWISE_CHANNELS = 32
 _TILES_WORTH_PACKING = 6
 
 

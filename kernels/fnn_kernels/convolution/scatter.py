@@ -70,7 +70,7 @@ def plan(windows: Windows, batch: int, channels: Channels) -> Plan:
     most = min(budget / (windows.taps * channels.depth), _BLOCK_CHANNELS)
     block = Cover.of(total, most, channels.width)
     joins = block.size == total and total % cpu.lanes and columns.dilation == 1
-    run = matmul.panels(block.size * (columns.taps if joins and not channels.lanewise else 1))
+    run = matmul.panels(block.size * (columns.taps if joins else 1))
 
     work = batch * rows.outputs * columns.outputs * windows.taps * (channels.depth + 8)
     steps = int(min(work * channels.written / cpu.lanes / _STEP_INSTRUCTIONS, _MOST_STEPS)) or 1
@@ -88,12 +88,9 @@ def scatter(dy: Array, kernel: Array, bias: Array | None, plan: Plan, *, relu: b
     windows, channels, block, run, boxes = plan
     first_taps = np.arange(0, windows.taps, plan.taps_per_run)[:, None]
     starts, matrix = block.starts()[:, None, None] + run.starts(), kernel.reshape(-1, dy.shape[3])
-    if channels.lanewise:
-        packed = pack(matrix, first_taps, starts, 1, run.size, transpose=False)
-    else:
-        groups = np.arange(channels.groups)[:, None, None, None] * channels.depth
-        rows = first_taps * kernel.shape[2] + starts
-        packed = pack(matrix, rows, groups, channels.depth, run.size, transpose=True)
+    groups = np.arange(channels.groups)[:, None, None, None] * channels.depth
+    rows = first_taps * kernel.shape[2] + starts
+    packed = pack(matrix, rows, groups, channels.depth, run.size, transpose=True)
     owners = channels.groups * block.blocks
     overlapping = (
         cdiv(cover.size + axis.span - 1, axis.stride)
@@ -152,7 +149,7 @@ def _scatter_kernel(
     axes = zip((top, left), start[1:], windows, strict=True)
     corner = [first * axis.stride - axis.before - origin for first, origin, axis in axes]
     dy_pitches = pitches_of(*windows.output_size, channels.read)
-    source = channel if channels.lanewise else group * channels.depth
+    source = group * channels.depth
     pixels = list_pixels(
         table_ref,
         (extent[0], rows, columns),
@@ -201,8 +198,6 @@ def _add_windows(
             first = run.start(panel)
 
             def column(k: Index) -> list[Array]:
-                if channels.lanewise:
-                    return [dy_ref[pl.ds(source + first, run.size)] for source in sources]
                 return [dy_ref.at[pl.ds(source, channels.depth)][k] for source in sources]
 
             @loop(offsets_ref.shape[0])

@@ -108,12 +108,12 @@ class Source(NamedTuple):
     def last_window(self) -> int:
         """The greatest offset that a window can have."""
         if self.windows.padded:
-            return dot([cover.size - 1 for cover in self.boxes], self._window_pitches)
+            return dot([cover.size - 1 for cover in self.boxes], self.window_pitches)
         corner = dot((0, self.windows.rows.before, self.windows.columns.before), self.pitches)
-        return dot([cover.total - 1 for cover in self.boxes], self._window_pitches) - corner
+        return dot([cover.total - 1 for cover in self.boxes], self.window_pitches) - corner
 
     @property
-    def _window_pitches(self) -> list[int]:
+    def window_pitches(self) -> list[int]:
         return np.multiply(self.pitches, (1, *self.windows.stride)).tolist()
 
     def scratch_shapes(self) -> list[Any]:
@@ -138,7 +138,7 @@ class Source(NamedTuple):
         start, extent = self.boxes.locate(box)
         axes = zip(start[1:], self.windows, strict=True)
         corner = [start[0], *(i * axis.stride - axis.before for i, axis in axes)]
-        steps = self._window_pitches
+        steps = self.window_pitches
         output_pitches = pitches_of(*self.windows.output_size, 1)
         outputs = dot(start, output_pitches), output_pitches
         if not self.windows.padded:

@@ -112,8 +112,19 @@ def _get(context: Context, equation: JaxprEqn, ref: Value, *indices: Tile) -> Ti
     return _load(context, view, view.contiguous and equation.outvars[0] not in context.scalar_loads)
 
 
+@rule("prefetch")
+def _prefetch(context: Context, equation: JaxprEqn, loaded: Tile) -> None:
+    (address,) = loaded.scalar.operands
+    for_reading, every_cache, data = I32(0), I32(3), I32(1)
+    context.builder.invoke("llvm.prefetch.p0", VOID, address, for_reading, every_cache, data)
+
+
 @rule("swap")
-def _swap(context: Context, equation: JaxprEqn, ref: Value, x: Tile, *indices: Tile) -> Tile | None:
+def _swap(
+    context: Context, equation: JaxprEqn, ref: Value, x: Tile | None, *indices: Tile
+) -> Tile | None:
+    if x is None:  # The write that keeps a prefetch alive.
+        return None
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
     unused = equation.outvars[0] in context.unused
     previous = None if unused else _load(context, view, view.contiguous)

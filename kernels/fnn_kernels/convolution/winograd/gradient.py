@@ -16,11 +16,10 @@ from fnn_kernels import matmul
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
+from fnn_kernels.convolution.winograd.tiles import locate, pixel_loader
 from fnn_kernels.convolution.winograd.transforms import (
     PanelVectors,
     Planes,
-    locate,
-    pixel_loader,
     stage_shape,
     transform,
     vector_cover,

@@ -14,14 +14,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.convolution.winograd.transforms import Load, Tile
-from fnn_kernels.loops import Index, Ref, divide, fold, loop, maximum, unravel
+from fnn_kernels.convolution.winograd.tiles import Tile
+from fnn_kernels.convolution.winograd.transforms import Load
+from fnn_kernels.loops import Cover, Index, Ref, divide, fold, loop, maximum, unravel
 
 # Between the squared lengths of two pixels of a tile: a factor of 65,536 in their values.
 _SAFE_RATIO = 2.0**32
 
 
-def is_wild(load: Load, rows: int, columns: int, vectors: int, width: int) -> Array:
+def is_wild(load: Load, rows: int, columns: int, vectors: Cover) -> Array:
     """Whether a tile has a non-finite pixel, or one that dwarfs another that is not zero."""
 
     def add_row(row: Index, extremes: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -31,7 +32,7 @@ def is_wild(load: Load, rows: int, columns: int, vectors: int, width: int) -> Ar
             values = jnp.stack(line(vector))
             return squares + values * values
 
-        pixels = fold(vectors, add_squares, jnp.zeros((columns, width)), unroll=2).sum(1)
+        pixels = fold(vectors.blocks, add_squares, jnp.zeros((columns, vectors.size))).sum(1)
         total, least = extremes
         return total + pixels, jnp.where((pixels > 0) & (pixels < least), pixels, least)
 

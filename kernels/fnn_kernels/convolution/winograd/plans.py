@@ -1,6 +1,7 @@
 """Chooses the Winograd algorithm and the blocking for a convolution, by estimated time."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from fnn_kernels import matmul
@@ -8,6 +9,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd import forward, gradient
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
+from fnn_kernels.freezing import weights_are_frozen
 from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.loops import Cover, cdiv, even_size, round_up, steps_for
 from fnn_kernels.sums import count_parts
@@ -17,6 +19,7 @@ KNOBS = {}
 
 _MOST_POINTS = 8  # With sums of at most 64 channels, this rounds to about 3e-6.
 _CHUNK_CHANNELS = 64
+_MANY_TILES = 128
 _MOST_PRODUCTS = 14  # Along one axis: a line of them must nearly fit in registers.
 
 
@@ -74,6 +77,9 @@ def _forward_cycles(pair: Pair, batch: int, channels: Channels) -> float:
         + 4 * pixels
     )
     per_weight = _transform_cycles(pair, "taps", "products") + planes
+    if weights_are_frozen():  # They need only be read, though perhaps from main memory.
+        far = planes * channels.depth * channels.written > 32 * current_cpu().cache_floats
+        per_weight = planes * (KNOBS.get("far", 5) if far else 0.5)
     return channels.groups * (multiply + tiles * per_tile + channels.depth * outputs * per_weight)
 
 
@@ -89,21 +95,30 @@ def plan_forward(
     tiles, planes, _, _ = _sizes(pair, batch, channels)
     chunk = Cover.of(channels.depth, KNOBS.get("chunk", _CHUNK_CHANNELS), cpu.lanes)
     transformed = planes * channels.depth * channels.written
-    in_advance = KNOBS.get("adv", tiles > 128 and transformed < 32 * cpu.cache_floats)
-    steps = min(steps_for(2 * cycles), 2 * cpu.cores)
+    in_advance = (
+        weights_are_frozen()
+        or (tiles > _MANY_TILES and transformed < 32 * cpu.cache_floats)
+        or transformed < cpu.cache_floats * KNOBS.get("small", 1)
+    )
+    in_advance = KNOBS.get("adv", in_advance)
+    height = matmul.tile_rows(channels.width, tiles if tiles <= _MANY_TILES else None)
 
-    height = matmul.tile_rows(channels.width, tiles if tiles <= 128 else None)
-    most = KNOBS.get("tiles", 24 if in_advance else 128)
+    # Each block of tiles reads or transforms the whole kernel. Where that comes from a nearby
+    # cache, small blocks keep the planes there too.
+    if in_advance and transformed < KNOBS.get("near", 8) * cpu.cache_floats:
+        most = KNOBS.get("tiles", 2) * height
+    else:
+        most = min(_MANY_TILES, max(32 * cpu.cache_floats // (planes * channels.depth), 4 * height))
     tile_blocks = Cover.of(tiles, most, height)
-    cuts = cdiv(steps, tile_blocks.blocks * channels.groups)
-    if not in_advance:
-        cuts = min(cuts, cdiv(cpu.cores, tile_blocks.blocks * channels.groups))
+    steps = tile_blocks.blocks * channels.groups
+    wanted = min(steps_for(2 * cycles), cpu.cores)
+    # Cutting the panels repeats the input's transform, so do it only to even out the cores' work.
+    cuts = 1 if steps >= 4 * wanted else wanted // math.gcd(steps, wanted)
     block = Cover.of(panels, panels / cuts)
     sweep = even_size(block.size, KNOBS.get("sweep", 64) / channels.width)
-    plan = forward.Plan(
-        pair, channels, tile_blocks, height, chunk, chunk.blocks, block, sweep, in_advance
+    return cycles, forward.Plan(
+        pair, channels, tile_blocks, height, chunk, block, sweep, in_advance
     )
-    return cycles, plan
 
 
 def _gradient_cycles(pair: Pair, batch: int, channels: Channels) -> float:

@@ -1,0 +1,114 @@
+"""Where a tile lies in its image, and how to read it at the edges."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from fnn_kernels.convolution.winograd.algorithms import Algorithm
+from fnn_kernels.convolution.winograd.transforms import Load
+from fnn_kernels.loops import Index, Ref, clip, divide, unravel
+
+
+class Line(NamedTuple):
+    """One tile's positions along one axis of an image.
+
+    Attributes:
+        can_leave: For each position, whether it lies outside the image in any tile.
+    """
+
+    first: Index
+    spacing: int
+    size: int
+    can_leave: tuple[bool, ...]
+
+    @property
+    def length(self) -> int:
+        return len(self.can_leave)
+
+    def at(self, i: Index) -> tuple[Index, Any]:
+        """A position, moved into the image, and whether it was inside; ``None`` if it always is."""
+        position = self.first + i * self.spacing
+        if not (self.can_leave[i] if isinstance(i, int) else any(self.can_leave)):
+            return position, None
+        moved = clip(position, 0, self.size - 1)
+        return moved, moved == position
+
+    def inside(self) -> Index:
+        """How many positions lie in the image, for a line that does not start before it."""
+        if not any(self.can_leave):
+            return self.length
+        ahead = divide(self.size - self.first + (self.spacing - 1), self.spacing)
+        return clip(ahead, 0, self.length)
+
+
+class Tile(NamedTuple):
+    """Where a tile reads and writes: a line for the rows, then one for the columns."""
+
+    image: Index
+    reads: Sequence[Line]
+    writes: Sequence[Line]
+
+
+def _line(
+    algorithm: Algorithm, tile: Index, advance: int, origin: int, length: int, size: int
+) -> Line:
+    spacing = algorithm.axis.dilation
+
+    def first(tile: Index) -> Index:
+        group, phase = unravel(tile, (algorithm.tiles // spacing, spacing))
+        return group * (advance * spacing) + phase + origin
+
+    lowest, highest = first(0), first(algorithm.tiles - 1)
+    can_leave = (lowest + i * spacing < 0 or highest + i * spacing >= size for i in range(length))
+    return Line(first(tile), spacing, size, tuple(can_leave))
+
+
+def locate(algorithms: Sequence[Algorithm], batch: int, index: Index) -> Tile:
+    image, *tiles = unravel(index, (batch, *(each.tiles for each in algorithms)))
+    pairs = list(zip(algorithms, tiles, strict=True))
+    return Tile(
+        image,
+        [_line(a, t, a.advance, a.matrices.first_input, a.inputs, a.source_size) for a, t in pairs],
+        [_line(a, t, a.outputs, 0, a.outputs, a.target_size) for a, t in pairs],
+    )
+
+
+def _zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
+    if inside is None:
+        return lambda x: x
+    # A bit mask, because LLVM would turn a select on a scalar into a branch.
+    mask = jnp.full(width, jnp.where(inside, -1, 0), np.int32)
+    return lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) & mask, x.dtype)
+
+
+def pixel_loader(
+    images_ref: Ref,
+    image: Index,
+    lines: Sequence[Line],
+    channel: Callable[[Index], Index],
+    width: int,
+) -> Load:
+    """Loads the rows of a tile, with zeros outside the image."""
+    columns = [lines[1].at(j) for j in range(lines[1].length)]
+
+    def load(row: Index) -> Callable[[Index], Sequence[Array]]:
+        position, row_inside = lines[0].at(row)
+        row_ref, whole_row = images_ref.at[image, position], _zero_unless(row_inside, width)
+        masks = [
+            whole_row
+            if inside is None
+            else _zero_unless(inside if row_inside is None else inside & row_inside, width)
+            for _, inside in columns
+        ]
+
+        def line(vector: Index) -> Sequence[Array]:
+            part = pl.ds(channel(vector), width)
+            return [mask(row_ref[at, part]) for (at, _), mask in zip(columns, masks, strict=True)]
+
+        return line
+
+    return load
