@@ -1,13 +1,15 @@
 """The residual network of He et al. (2016), with basic blocks."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from flax import nnx
 from jax import Array
 
 from functional_nn import ops
 from functional_nn.layers import BatchNorm, Conv2d, Dense
+
+Stem = Literal["imagenet", "small", "pooled"]
 
 
 def _convolution(
@@ -49,7 +51,8 @@ class ResNet(nnx.Module):
         widths: Each stage's channels.
         blocks: Each stage's number of blocks.
         stem: ``"imagenet"`` shrinks the image four times, by a 7x7 convolution and max pooling.
-            ``"small"`` is one 3x3 convolution, for images such as CIFAR's.
+            ``"small"`` is one 3x3 convolution, for images such as CIFAR's, and ``"pooled"``
+            follows that with 2x2 max pooling, which leaves the arithmetic to wider stages.
         rngs: The source of the initial weights.
     """
 
@@ -60,13 +63,13 @@ class ResNet(nnx.Module):
         *,
         widths: Sequence[int] = (64, 128, 256, 512),
         blocks: Sequence[int] = (2, 2, 2, 2),
-        stem: Literal["imagenet", "small"] = "imagenet",
+        stem: Stem = "imagenet",
         rngs: nnx.Rngs,
     ) -> None:
         if not widths or len(widths) != len(blocks):
             raise ValueError(f"ResNet: widths={widths} and blocks={blocks} need one entry a stage.")
-        if stem not in ("imagenet", "small"):
-            raise ValueError(f'ResNet: stem={stem!r} must be "imagenet" or "small".')
+        if stem not in get_args(Stem):
+            raise ValueError(f"ResNet: stem={stem!r} must be one of {get_args(Stem)}.")
         self.stem = stem
         features = widths[0]
         window, stride = (7, 2) if stem == "imagenet" else (3, 1)
@@ -83,7 +86,9 @@ class ResNet(nnx.Module):
 
     def features(self, x: Array) -> Array:
         """What the last layer sees: ``[batch, widths[-1]]``."""
-        x = self.bn1(self.conv1(x))
+        x = self.conv1(x)
+        # Pooling first leaves batch norm a quarter of the work.
+        x = self.bn1(ops.max_pool2d(x, 2) if self.stem == "pooled" else x)
         if self.stem == "imagenet":
             x = ops.max_pool2d(x, 3, stride=2, padding=1)
         for stage in self.stages:

@@ -5,13 +5,14 @@ import inspect
 import itertools
 import sys
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 from flax import nnx
 from msgspec.structs import asdict
 
 from functional_nn import models
+from functional_nn.models._resnet import Stem
 from functional_nn.training._reconstruction import Reconstruction
 from functional_nn.training._supervised import Classification, Regression
 from functional_nn.training._task import Fraction, ModelConfig, Positive, Task
@@ -62,7 +63,7 @@ class ResNetConfig(_Predictor, frozen=True, tag="resnet"):
 
     widths: _Widths = (64, 128, 256, 512)
     blocks: _Widths = (2, 2, 2, 2)
-    stem: Literal["imagenet", "small"] = "imagenet"
+    stem: Stem = "imagenet"
 
     def build(self, task: Classification | Regression, rngs: nnx.Rngs) -> nnx.Module:
         return models.ResNet(self.image_shape(task)[-1], task.outputs, **asdict(self), rngs=rngs)
