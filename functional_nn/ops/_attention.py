@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from fnn_kernels import attention as kernels
+from fnn_kernels.attention import additive
 from fnn_kernels.dispatch import Implementation
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,7 +15,6 @@ from functional_nn.ops._checks import as_floating, check_rank, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._dropout import DropoutMask, dropout_mask
 from functional_nn.ops._elementwise import FLOATS, promote
-from functional_nn.ops._numerics import widen
 from functional_nn.ops._softmax import as_mask
 
 
@@ -134,7 +134,13 @@ def attn_pool(words: ArrayLike, queries: ArrayLike, *, mask: ArrayLike | None = 
 
 
 @compiled
-def additive_attention(context: ArrayLike, state: ArrayLike, weights: ArrayLike) -> Array:
+def additive_attention(
+    context: ArrayLike,
+    state: ArrayLike,
+    weights: ArrayLike,
+    *,
+    implementation: Implementation = None,
+) -> Array:
     """Bahdanau's scores, before any softmax: ``sum(weights * t)``, ``t = tanh(context + state)``.
 
     ``dweights`` sums ``dy * t``. ``dy * weights * (1 - t**2)`` is summed over beams for
@@ -144,6 +150,7 @@ def additive_attention(context: ArrayLike, state: ArrayLike, weights: ArrayLike)
         context: The projected source, ``[batch, time, depth]``, which all beams share.
         state: The projected decoder state, ``[batch, depth]`` or ``[batch, beams, depth]``.
         weights: ``[depth]``.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         ``[batch, time]`` or ``[batch, beams, time]``.
@@ -159,29 +166,23 @@ def additive_attention(context: ArrayLike, state: ArrayLike, weights: ArrayLike)
     check_shape(op, state, (batch, *state.shape[1:-1][:1], depth), "state")
     check_shape(op, weights, (depth,), "weights")
     if state.ndim == 2:
-        return _additive_attention(context, state[:, None], weights)[:, 0]
-    return _additive_attention(context, state, weights)
+        return _additive_attention(implementation, context, state[:, None], weights)[:, 0]
+    return _additive_attention(implementation, context, state, weights)
 
 
-@differentiable
-def _additive_attention(context: Array, state: Array, weights: Array) -> Array:
-    return (_match(context, state) * weights).sum(-1).astype(context.dtype)
+@partial(differentiable, static=(0,))
+def _additive_attention(implementation: Implementation, *operands: Array) -> Array:
+    return additive.scores(*operands, implementation=implementation)
 
 
-def _additive_attention_fwd(*operands: Array) -> tuple[Array, tuple]:
-    # Computing the tanh again spares a decoder from keeping it for every step.
-    return _additive_attention(*operands), operands
+def _additive_attention_fwd(
+    implementation: Implementation, *operands: Array
+) -> tuple[Array, tuple]:
+    return _additive_attention(implementation, *operands), operands
 
 
-def _additive_attention_bwd(operands: tuple, dy: Array) -> tuple[Array, Array, Array]:
-    context, state, weights = operands
-    match, dy = _match(context, state), widen(dy)[..., None]
-    dsum = dy * weights * (1 - match * match)
-    return dsum.sum(1), dsum.sum(2), (dy * match).sum((0, 1, 2))
+def _additive_attention_bwd(implementation: Implementation, operands: tuple, dy: Array) -> tuple:
+    return additive.gradients(*operands, dy, implementation=implementation)
 
 
 _additive_attention.defvjp(_additive_attention_fwd, _additive_attention_bwd)
-
-
-def _match(context: Array, state: Array) -> Array:
-    return jnp.tanh(widen(context)[:, None] + state[:, :, None])

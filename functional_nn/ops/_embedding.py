@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from fnn_kernels import embedding as kernels
 from fnn_kernels.dispatch import Implementation
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, as_indices, check_rank
 from functional_nn.ops._differentiable import Static, differentiable
+from functional_nn.ops._rowwise import rowwise
 
 
 def embedding(
@@ -33,28 +35,31 @@ def embedding(
     """
     table = as_floating("embedding", table, "table")
     check_rank("embedding", table, 2, "table", "[count, features]")
-    return _embedding(implementation, table, as_indices("embedding", indices, len(table)))
+    return _look_up(implementation, table, as_indices("embedding", indices, len(table)))
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _look_up(implementation: Implementation, table: Array, indices: Array) -> Array:
+    uses = jnp.clip(indices, -1, len(table)).astype(jnp.int32).ravel()
+    return rowwise(_embedding, implementation, uses, table).reshape(*indices.shape, table.shape[1])
 
 
 @partial(differentiable, static=(0,))
-def _embedding(implementation: Implementation, table: Array, indices: Array) -> Array:
-    return _embedding_fwd(implementation, table, indices)[0]
+def _embedding(implementation: Implementation, uses: Array, table: Array) -> Array:
+    return kernels.lookup(table, uses, implementation=implementation)
 
 
 def _embedding_fwd(
-    implementation: Implementation, table: Array, indices: Array
+    implementation: Implementation, uses: Array, table: Array
 ) -> tuple[Array, tuple]:
-    uses = jnp.clip(indices, -1, len(table)).astype(jnp.int32).ravel()
-    y = kernels.lookup(table, uses, implementation=implementation)
-    return y.reshape(*indices.shape, table.shape[1]), (uses, Static(len(table)))
+    return _embedding(implementation, uses, table), (uses, Static(len(table)))
 
 
 def _embedding_bwd(
     implementation: Implementation, residuals: tuple, dy: Array
-) -> tuple[Array, None]:
+) -> tuple[None, Array]:
     uses, count = residuals
-    dy = dy.reshape(uses.shape[0], dy.shape[-1])
-    return kernels.gradient(dy, uses, count=count.value, implementation=implementation), None
+    return None, kernels.gradient(dy, uses, count=count.value, implementation=implementation)
 
 
 _embedding.defvjp(_embedding_fwd, _embedding_bwd)

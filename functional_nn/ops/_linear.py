@@ -21,6 +21,7 @@ from functional_nn.ops._checks import (
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._numerics import accumulator, sum_to_shape, widen
+from functional_nn.ops._rowwise import rowwise
 
 
 @compiled
@@ -77,7 +78,7 @@ def _project(options: _Options, x: Array, kernel: Array, bias: Array | None) -> 
     """``x`` times one matrix, with its leading axes flattened for the kernels."""
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y = _dense(options, rows.astype(dtype), kernel.astype(dtype), bias)
+    y = rowwise(_dense, options, rows.astype(dtype), kernel.astype(dtype), bias)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
@@ -225,6 +226,8 @@ _gemm.defvjp(_gemm_fwd, _gemm_bwd)
 
 def _product_like(operand: Array, a: Array, b: Array) -> Array:
     """``a @ b`` summed to ``operand``'s shape, without storing a product for each batch entry."""
+    if a.shape[-1] == 1:  # XLA's product is slow on these.
+        return sum_to_shape(widen(a) * b, operand.shape)
     rank = max(a.ndim, b.ndim)
 
     def labels(x: Array) -> list[int]:

@@ -1,9 +1,13 @@
 """Softmax and its logarithm."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from fnn_kernels.softmax import logits_cotangent, masked_logits, peak_and_total, probabilities
+from fnn_kernels import softmax as kernels
+from fnn_kernels.dispatch import Implementation
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,11 +19,16 @@ from functional_nn.ops._checks import (
     normalize_axis,
 )
 from functional_nn.ops._differentiable import compiled, differentiable
-from functional_nn.ops._numerics import widen
 
 
 @partial(compiled, traced=("mask",))
-def softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) -> Array:
+def softmax(
+    x: ArrayLike,
+    *,
+    axis: int = -1,
+    mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
     """Probabilities along an axis: ``y = exp(x) / sum(exp(x))``, ``dx = y * (dy - sum(y * dy))``.
 
     An entry that is masked or ``-inf`` gets probability 0 and no gradient. If every entry is, the
@@ -29,6 +38,7 @@ def softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) -> A
         x: Floating-point logits of any shape.
         axis: The axis that holds the classes.
         mask: Booleans that broadcast to ``x``, true for the entries to keep.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         An array with the shape and dtype of ``x``.
@@ -37,30 +47,17 @@ def softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) -> A
         >>> softmax(jnp.zeros(3), mask=jnp.array([True, True, False])).tolist()
         [0.5, 0.5, 0.0]
     """
-    x = as_floating("softmax", x)
-    mask = None if mask is None else as_mask("softmax", mask, x.shape)
-    return _softmax(normalize_axis("softmax", axis, x.ndim), x, mask)
-
-
-@partial(differentiable, static=(0,))
-def _softmax(axis: int, x: Array, mask: Array | None) -> Array:
-    return probabilities(masked_logits(widen(x), mask), axis).astype(x.dtype)
-
-
-def _softmax_fwd(axis: int, x: Array, mask: Array | None) -> tuple[Array, Array]:
-    y = _softmax(axis, x, mask)
-    return y, y
-
-
-def _softmax_bwd(axis: int, y: Array, dy: Array) -> tuple[Array, None]:
-    return logits_cotangent(widen(y), widen(dy), axis), None
-
-
-_softmax.defvjp(_softmax_fwd, _softmax_bwd)
+    return _checked("softmax", x, axis, mask, implementation)
 
 
 @partial(compiled, traced=("mask",))
-def log_softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) -> Array:
+def log_softmax(
+    x: ArrayLike,
+    *,
+    axis: int = -1,
+    mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
     """Log-probabilities: ``y = x - log(sum(exp(x)))``, ``dx = dy - exp(y) * sum(dy)``.
 
     An entry that is masked or ``-inf`` gives ``-inf`` and adds nothing to the sum. If every entry
@@ -70,6 +67,7 @@ def log_softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) 
         x: Floating-point logits of any shape.
         axis: The axis that holds the classes.
         mask: Booleans that broadcast to ``x``, true for the entries to keep.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
         An array with the shape and dtype of ``x``.
@@ -78,31 +76,46 @@ def log_softmax(x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None) 
         >>> log_softmax(jnp.array([1000.0, -jnp.inf])).tolist()
         [0.0, -inf]
     """
-    x = as_floating("log_softmax", x)
-    mask = None if mask is None else as_mask("log_softmax", mask, x.shape)
-    return _log_softmax(normalize_axis("log_softmax", axis, x.ndim), x, mask)
+    return _checked("log_softmax", x, axis, mask, implementation)
+
+
+class _Options(NamedTuple):
+    log: bool
+    axis: int
+    implementation: Implementation
+
+    def run(self, operation: Callable[..., Array], *arrays: Array) -> Array:
+        """Calls an operation, which takes the classes on its second axis."""
+        shape = arrays[0].shape
+        folded = math.prod(shape[: self.axis]), *shape[self.axis :]
+        operands = (x.reshape(folded) for x in arrays)
+        return operation(*operands, log=self.log, implementation=self.implementation).reshape(shape)
+
+
+def _checked(
+    op: str, x: ArrayLike, axis: int, mask: ArrayLike | None, implementation: Implementation
+) -> Array:
+    x = as_floating(op, x)
+    options = _Options(op == "log_softmax", normalize_axis(op, axis, x.ndim), implementation)
+    return _softmax(options, x, None if mask is None else as_mask(op, mask, x.shape))
 
 
 @partial(differentiable, static=(0,))
-def _log_softmax(axis: int, x: Array, mask: Array | None) -> Array:
-    logits = masked_logits(widen(x), mask)
-    peak, total = peak_and_total(logits, axis)
-    return (logits - peak - jnp.log(total)).astype(x.dtype)
+def _softmax(options: _Options, x: Array, mask: Array | None) -> Array:
+    return options.run(kernels.output, kernels.masked_logits(x, mask))
 
 
-def _log_softmax_fwd(axis: int, x: Array, mask: Array | None) -> tuple[Array, tuple]:
-    y = _log_softmax(axis, x, mask)
-    return y, (y, mask)  # exp(y) is the softmax, so x need not be kept.
+def _softmax_fwd(options: _Options, x: Array, mask: Array | None) -> tuple[Array, tuple]:
+    y = _softmax(options, x, mask)
+    return y, (y, mask)  # Both rules are in terms of the result, so x need not be kept.
 
 
-def _log_softmax_bwd(axis: int, residuals: tuple, dy: Array) -> tuple[Array, None]:
+def _softmax_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, None]:
     y, mask = residuals
-    dy = widen(dy) if mask is None else jnp.where(mask, widen(dy), 0)
-    dx = dy - jnp.exp(widen(y)) * dy.sum(axis, keepdims=True)
-    return jnp.where((y == -jnp.inf).all(axis, keepdims=True), 0, dx), None
+    return options.run(kernels.gradient, y, dy if mask is None else jnp.where(mask, dy, 0)), None
 
 
-_log_softmax.defvjp(_log_softmax_fwd, _log_softmax_bwd)
+_softmax.defvjp(_softmax_fwd, _softmax_bwd)
 
 
 def as_mask(op: str, mask: ArrayLike, shape: Shape) -> Array:

@@ -34,7 +34,7 @@ _DEPTH = 256  # Of a stretch. A tile's rows of the left operand then fit the fir
 _PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
 
 # Costs for choosing the blocks, in vector multiply-adds.
-_PACK_COST, _TRANSPOSE_COST, _READ_COST = 0.5, 1.0, 0.15  # For each element.
+_PACK_COST, _TRANSPOSE_COST, _READ_COST = 0.5, 1.0, 0.3  # For each element.
 _WAKE_COST = 60_000
 _IMBALANCE = 0.03  # The share of a step for which the other cores are expected to wait.
 

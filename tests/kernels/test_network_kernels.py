@@ -74,6 +74,12 @@ CASES = {
             ignore_index=3,
         ),
     ),
+    "softmax": (ops.softmax, Sample(normal(5, 3, 77, scale=5), mask=booleans(3, 77))),
+    "log_softmax": (ops.log_softmax, Sample(normal(451, 77, scale=5, mean=100))),
+    "additive_attention": (
+        ops.additive_attention,
+        Sample(normal(3, 7, 45), normal(3, 2, 45), normal(45)),
+    ),
     "layer_norm": (ops.layer_norm, Sample(normal(451, 77, mean=1e4), normal(77), normal(77))),
     "batch_norm": (
         ops.batch_norm,
