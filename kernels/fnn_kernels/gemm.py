@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import cpu_call, current_cpu, prefetching
+from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
 from fnn_kernels.loops import (
     Cover,
     Index,
@@ -192,19 +192,18 @@ class _Stretch(NamedTuple):
         kept_ref[...] = total = value + jnp.where(self.index == 0, 0, kept_ref[...])
         pl.when(self.index == self.plan.stretches - 1)(lambda: finish(total))
 
-    def fetch_ahead(self, x: Array, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> Array:
+    def fetch_ahead(self, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> None:
         """Prefetches one product's share of the next tile of ``a`` and next stretch of ``b``."""
         plan, cached = self.plan, current_cpu().cache_floats
         if not plan.transpose_a and math.prod(a_ref.shape) > cached:
             next_ref = a_ref.at[self.rows(tile + 1), pl.ds(self.start, plan.stretch)]
-            x = prefetch_share(x, next_ref, panel, plan.panels.blocks)
+            prefetch_share(next_ref, panel, plan.panels.blocks)
         if plan.stretches > 1 and math.prod(b_ref.shape) > cached:
             following = self._replace(index=minimum(self.index + 1, plan.stretches - 1))
             block = pl.ds(following.start, plan.stretch), pl.ds(self.left, plan.columns.size)
             next_ref = b_ref.at[block[::-1] if plan.transpose_b else block]
             products = plan.tiles.blocks * plan.panels.blocks
-            x = prefetch_share(x, next_ref, tile * plan.panels.blocks + panel, products)
-        return x
+            prefetch_share(next_ref, tile * plan.panels.blocks + panel, products)
 
 
 def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:
@@ -240,14 +239,14 @@ def _gemm_kernel(plan: _Plan, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref)
                     total = total if bias_ref is None else total + bias_ref[columns]
                     out_ref[rows, columns] = jnp.maximum(total, 0) if plan.relu else total
 
-                zeros = stretch.fetch_ahead(jnp.zeros((height, width)), a_ref, b_ref, tile, panel)
-                if plan.stretches == 1:
-                    zeros = prefetching(zeros, out_ref[rows, columns.start])
+                stretch.fetch_ahead(a_ref, b_ref, tile, panel)
+                for row in range(height if plan.stretches == 1 else 0):
+                    prefetch(out_ref, (rows.start + row, columns.start))
                 total = product(
                     plan.stretch - skip,
                     lambda k: column(k + skip),
                     lambda k: panels_ref[panel, k + skip, :width],
-                    zeros,
+                    jnp.zeros((height, width)),
                 )
                 kept_ref = partial_ref.at[tile if plan.stretches > 1 else 0, panel, :, :width]
                 stretch.accumulate(total, kept_ref, finish)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import current_cpu, prefetching
+from fnn_kernels.compiler import current_cpu, prefetch
 from fnn_kernels.loops import (
+    LINE_FLOATS,
     Cover,
     Index,
     Ref,
@@ -18,6 +19,7 @@ from fnn_kernels.loops import (
     fold,
     loop,
     minimum,
+    odd_lines,
     unravel,
 )
 
@@ -25,7 +27,6 @@ _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
 _MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
 LARGE = 16 * 1024  # The elements from which a simple kernel is worth having.
-LINE = 16  # The floats in a cache line.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
 
 
@@ -96,8 +97,8 @@ def positions(part: pl.Slice) -> Array:
 
 
 def padded(*shape: int) -> tuple[int, ...]:
-    """A scratch shape whose rows are an odd number of cache lines, so fall in different sets."""
-    return *shape[:-1], (cdiv(shape[-1], LINE) | 1) * LINE
+    """A scratch shape whose rows fall in different cache sets."""
+    return *shape[:-1], odd_lines(shape[-1])
 
 
 def clear(ref: Ref) -> None:
@@ -108,14 +109,19 @@ def clear(ref: Ref) -> None:
         ref[part] = jnp.zeros(part.size)
 
 
-def prefetch_share(x: Array, block_ref: Ref, share: Index, shares: int) -> Array:
-    """Returns ``x``, and prefetches one of so many shares of a matrix."""
-    rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], LINE)
+def prefetch_share(block_ref: Ref, share: Index, shares: int) -> None:
+    """Prefetches one of so many shares of a matrix."""
+    rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], LINE_FLOATS)
     across = Cover(lines, min(cdiv(lines, max(shares // rows, 1)), _MOST_FETCHED_LINES))
     height = min(cdiv(rows, shares), _MOST_FETCHED_LINES // across.size)
     row, column = unravel(share, (max(shares, 2), across.blocks))
-    down = pl.ds(minimum(row * height, rows - height), height)
-    return prefetching(x, block_ref[down, pl.ds(across.start(column) * LINE, across.size, LINE)])
+    top, left = minimum(row * height, rows - height), across.start(column)
+
+    @loop(height, unroll=height)
+    def _(down: Index) -> None:
+        @loop(across.size, unroll=across.size)
+        def _(line: Index) -> None:
+            prefetch(block_ref, (top + down, (left + line) * LINE_FLOATS))
 
 
 def is_large(x: Array, *others: Array | None, **options: Any) -> bool:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fnn_kernels.compiler import TILE_SETS, cpu_call, interpreted, prefetching, use_cpu
+from fnn_kernels.compiler import TILE_SETS, interpreted, use_cpu
 from fnn_kernels.gemm import gemm
 
 from functional_nn import ops
@@ -142,15 +142,6 @@ def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
     assert relative_error(results[0][0], np.float64(a) @ b) < 1e-6
     assert relative_error(results[0][1], np.float64(b).sum(0)) < 1e-6
     jax.tree.map(np.testing.assert_array_equal, *results)
-
-
-@pytest.mark.parametrize("interpret", [False, True])
-def test_prefetching_passes_its_value_through(interpret):
-    def kernel(x_ref, y_ref):
-        y_ref[...] = prefetching(x_ref[0, :8], x_ref[:, ::16])
-
-    x = np.arange(64, dtype=np.float32).reshape(2, 32)
-    assert cpu_call(kernel, x[0, :8], interpret=interpret)(x).tolist() == list(range(8))
 
 
 def test_two_devices_each_compute_their_own_shard_and_match_one():

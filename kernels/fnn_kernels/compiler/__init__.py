@@ -4,7 +4,6 @@ from fnn_kernels.compiler.call import MAX_ELEMENTS, cpu_call, interpreted
 from fnn_kernels.compiler.cpus import TILE_SETS, Cpu, current_cpu, use_cpu
 from fnn_kernels.compiler.hints import prefetch
 from fnn_kernels.compiler.lowering import KernelError
-from fnn_kernels.compiler.rules.prefetch import prefetching
 from fnn_kernels.compiler.runtime import SUPPORTED_HOST
 
 __all__ = [
@@ -17,6 +16,5 @@ __all__ = [
     "current_cpu",
     "interpreted",
     "prefetch",
-    "prefetching",
     "use_cpu",
 ]

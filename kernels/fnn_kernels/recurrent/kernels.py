@@ -89,7 +89,7 @@ def _multiply(
             def add_piece(piece: Index, total: Array) -> Array:
                 for ref in upcoming_refs:
                     share = (panel * count + index) * pieces + piece
-                    total = prefetch_share(total, ref, share, cover.blocks * count * pieces)
+                    prefetch_share(ref, share, cover.blocks * count * pieces)
                 return product(
                     depth,
                     lambda k: left_ref[pl.ds(start, height), piece * depth + k],

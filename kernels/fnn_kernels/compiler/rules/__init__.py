@@ -1,13 +1,5 @@
 """The lowering rules. Importing a module registers its rules."""
 
-from fnn_kernels.compiler.rules import (
-    control,
-    elementwise,
-    functions,
-    memory,
-    prefetch,
-    reductions,
-    shapes,
-)
+from fnn_kernels.compiler.rules import control, elementwise, functions, memory, reductions, shapes
 
-__all__ = ["control", "elementwise", "functions", "memory", "prefetch", "reductions", "shapes"]
+__all__ = ["control", "elementwise", "functions", "memory", "reductions", "shapes"]
