@@ -102,7 +102,7 @@ def adam(
         rates = jnp.stack([-rate * root / _correction(b1, count), eps * root, -rate * weight_decay])
         chosen = mask(params) if mask and weight_decay else bool(weight_decay)
         decays = tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(chosen, params))))
-        tree = jax.tree.structure(params)
+        tree: Any = jax.tree.structure(params)
         groups = zip(*map(tree.flatten_up_to, (params, updates, state.mu, state.nu)), strict=True)
         results = kernels.step(kernels.Adam(b1, b2, decays, applies), rates, list(groups))
         result, first, second = (tree.unflatten(x[i] for x in results) for i in range(3))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable, vary_like
+from functional_nn.ops._linear import as_rows
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._normalization import as_features, check_eps
 from functional_nn.ops._numerics import accumulator, widen
@@ -88,7 +89,7 @@ def batch_norm(
     y, used = _batch_norm(options, x, scale, bias, residual, statistics)
     if statistics is None and axis_name is not None:
         used = lax.pmean(used, axis_name)  # They are equal already: this says so in their type.
-    return y if options.relu else activate(y), used if statistics is None else statistics  # type: ignore[return-value]
+    return y if options.relu else activate(y), used if statistics is None else statistics
 
 
 @partial(differentiable, static=(0,))
@@ -103,8 +104,8 @@ def _batch_norm(
     mean, variance = given or _statistics(options, x)
     gain = scale * lax.rsqrt(variance + options.eps)
     y = kernels.output(
-        _rows(x),
-        None if residual is None else _rows(residual),
+        as_rows(x),
+        None if residual is None else as_rows(residual),
         mean,
         gain,
         bias,
@@ -132,12 +133,14 @@ def _batch_norm_bwd(options: _Options, residuals: tuple, cotangents: tuple) -> t
     dy, (dmean, dvariance) = cotangents
     inverse_deviation = lax.rsqrt(variance + options.eps)
     gain = scale * inverse_deviation
-    g, operands = _rows(dy), (_rows(x), mean, gain, bias)
+    g, operands = as_rows(dy), (as_rows(x), mean, gain, bias)
     choices: dict[str, Any] = {"implementation": options.implementation}
     if y is None:
         dbias, moment = kernels.cotangent_moments(g, *operands, relu=options.relu, **choices)
     else:
-        g, dbias, moment = kernels.gated_cotangent_moments(g, _rows(x), _rows(y), mean, **choices)
+        g, dbias, moment = kernels.gated_cotangent_moments(
+            g, as_rows(x), as_rows(y), mean, **choices
+        )
     dstatistics = dmean - gain * dbias, dvariance - gain * moment * inverse_deviation**2 / 2
     slope = offset = None
     if given is None:
@@ -155,8 +158,8 @@ _batch_norm.defvjp(_batch_norm_fwd, _batch_norm_bwd)
 def _statistics(options: _Options, x: Array) -> Statistics:
     # One pass is accurate if it measures from near the mean. The middle of each example finds that.
     middles = widen(x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])])
-    origin = lax.stop_gradient(_rows(middles).sum(0) / _count(middles))
-    sums = kernels.moments(_rows(x), origin, implementation=options.implementation)
+    origin = lax.stop_gradient(as_rows(middles).sum(0) / _count(middles))
+    sums = kernels.moments(as_rows(x), origin, implementation=options.implementation)
     offset, square = (total / _count(x) for total in sums)
     mean, variance = origin + offset, square - offset * offset
     variance = jnp.where(variance < 0, 0, variance)
@@ -168,10 +171,6 @@ def _statistics(options: _Options, x: Array) -> Statistics:
 
 def _shard_mean(values: T, axis_name: Hashable | None) -> T:
     return values if axis_name is None else vary_like(lax.pmean(values, axis_name), values)
-
-
-def _rows(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _count(x: Array) -> Array:

@@ -52,7 +52,7 @@ def gru_cell(
     """
     state, a, u, bias = _checked("gru_cell", 3, state, input_gates, hidden_gates, bias)
     biases = (None, bias) if final else (bias, None)
-    return step(cells.GRU, [state], a, u, biases, _as_rows("gru_cell", mask, state))[0]
+    return _step(cells.GRU, [state], a, u, biases, _as_rows("gru_cell", mask, state))[0]
 
 
 @partial(compiled, traced=("mask",))
@@ -88,7 +88,7 @@ def lstm_cell(
     cell, a, u, bias = _checked("lstm_cell", 4, cell, input_gates, hidden_gates, bias)
     used = (..., slice(3 * cell.shape[-1]))
     rows = _as_rows("lstm_cell", mask, cell)
-    return step(cells.LSTM_MEMORY, [cell], a[used], u[used], (bias[used], None), rows)[0]
+    return _step(cells.LSTM_MEMORY, [cell], a[used], u[used], (bias[used], None), rows)[0]
 
 
 @compiled
@@ -107,11 +107,11 @@ def lstm_output(
     """
     cell, a, u, bias = _checked("lstm_output", 4, cell, input_gates, hidden_gates, bias)
     used = (..., slice(3 * cell.shape[-1], None))
-    return step(cells.LSTM_OUTPUT, [cell], a[used], u[used], (bias[used], None), None)[0]
+    return _step(cells.LSTM_OUTPUT, [cell], a[used], u[used], (bias[used], None), None)[0]
 
 
 @partial(differentiable, static=(0,))
-def step(
+def _step(
     cell: Cell,
     state: Arrays,
     input_gates: Array,
@@ -147,7 +147,7 @@ def _step_bwd(cell: Cell, residuals: tuple, dnew: Arrays) -> tuple:
     return select_rows(active, dstate, dnew), *dgates, dbiases, None
 
 
-step.defvjp(_step_fwd, _step_bwd)
+_step.defvjp(_step_fwd, _step_bwd)
 
 
 def _checked(

@@ -74,11 +74,15 @@ class _Options(NamedTuple):
     implementation: Implementation = None
 
 
+def as_rows(x: Array) -> Array:
+    """``x`` with its leading axes flattened into one, as the kernels take it."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def _project(options: _Options, x: Array, kernel: Array, bias: Array | None) -> Array:
-    """``x`` times one matrix, with its leading axes flattened for the kernels."""
+    """``x`` times one matrix."""
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y = rowwise(_dense, options, rows.astype(dtype), kernel.astype(dtype), bias)
+    y = rowwise(_dense, options, as_rows(x).astype(dtype), kernel.astype(dtype), bias)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 

@@ -1,6 +1,5 @@
 """Losses against class numbers, one per example."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from functional_nn.ops._checks import (
     nan_unless,
 )
 from functional_nn.ops._differentiable import Static, differentiable
+from functional_nn.ops._linear import as_rows
 
 
 def cross_entropy(
@@ -71,7 +71,7 @@ def _cross_entropy(options: _Options, logits: Array, labels: Array) -> Array:
 
 def _cross_entropy_fwd(options: _Options, logits: Array, labels: Array) -> tuple[Array, tuple]:
     (smoothing, ignore, implementation), classes = options, logits.shape[-1]
-    rows = logits.reshape(math.prod(labels.shape), classes)
+    rows = as_rows(logits)
     safe = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)
     safe = (safe if ignore is None else jnp.where(labels == ignore, -1, safe)).ravel()
     loss, *saved = kernels.loss(rows, safe, smoothing=smoothing, implementation=implementation)

@@ -1,6 +1,5 @@
 """Normalisation over the last axis."""
 
-import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 from functional_nn.ops._arithmetic import add, multiply
 from functional_nn.ops._checks import as_floating, check_broadcasts_to
 from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._linear import as_rows
 from functional_nn.ops._numerics import widen
 
 
@@ -52,7 +52,7 @@ def layer_norm(
     bias = zeros if bias is None else as_floating("layer_norm", bias, "bias")
     check_broadcasts_to("layer_norm", scale, x.shape, "scale")
     check_broadcasts_to("layer_norm", bias, x.shape, "bias")
-    rows = x.reshape(math.prod(x.shape[:-1]), *features)
+    rows = as_rows(x)
     if max(scale.ndim, bias.ndim) > 1:
         z = _layer_norm(eps, implementation, widen(rows), ones, zeros).reshape(x.shape)
         return add(multiply(z, scale), bias).astype(x.dtype)

@@ -1,15 +1,18 @@
 """The time loop that all recurrent networks share, and backpropagation through it."""
 
-import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fnn_kernels import dense, recurrent
+from fnn_kernels import dense, layer_norm, recurrent
 from fnn_kernels.cells import Cell
 from fnn_kernels.dispatch import Implementation
 from jax import Array
 
 from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._linear import as_rows
+
+# The hidden kernel, then the bias and the layer norm's scale for its product.
+Weights = tuple[Array, Array | None, Array | None]
 
 
 class Recurrence(NamedTuple):
@@ -22,38 +25,40 @@ class Recurrence(NamedTuple):
 
 @partial(differentiable, static=(0,))
 def recurrence(
-    how: Recurrence,
-    gates: Array,
-    kernel: Array,
-    bias: Array | None,
-    state: Array,
-    lengths: Array | None,
+    how: Recurrence, gates: Array, weights: Weights, state: Array, lengths: Array | None
 ) -> tuple[Array, Array]:
     """The outputs and final state, given the input's projection at every step."""
-    return recurrent.forward(gates, kernel, bias, state, lengths, save=False, **how._asdict())
+    return recurrent.forward(gates, *weights, state, lengths, save=False, **how._asdict())
 
 
 def _recurrence_fwd(
-    how: Recurrence,
-    gates: Array,
-    kernel: Array,
-    bias: Array | None,
-    state: Array,
-    lengths: Array | None,
+    how: Recurrence, gates: Array, weights: Weights, state: Array, lengths: Array | None
 ) -> tuple[tuple[Array, Array], tuple]:
     outputs, final, previous, saved = recurrent.forward_saving(
-        gates, kernel, bias, state, lengths, save=True, **how._asdict()
+        gates, *weights, state, lengths, save=True, **how._asdict()
     )
-    return (outputs, final), (previous, saved, kernel, lengths, bias)
+    return (outputs, final), (previous, saved, weights, lengths)
 
 
 def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    previous, saved, (kernel, bias, scale), lengths = residuals
+    choice: dict[str, Any] = {"implementation": how.implementation}
+    hidden, projected = as_rows(previous), None
+    if scale is not None:
+        projected = dense.output(hidden, kernel, None, transposed=False, relu=False, **choice)
+        projected = projected.reshape(*previous.shape[:2], kernel.shape[1])
     backward = recurrent.backward_apart if how.cell.keeps_apart else recurrent.backward
-    previous, saved, kernel, lengths, bias = residuals
-    dstate, *dgates = backward(*cotangents, previous, saved, kernel, lengths, **how._asdict())
-    x, dy = (x.reshape(math.prod(x.shape[:2]), x.shape[2]) for x in (previous, dgates[-1]))
-    dkernel, dbias = dense.weight_gradients(x, dy, bias is not None, how.implementation)
-    return dgates[0], dkernel, dbias, dstate, None
+    dstate, *dgates = backward(
+        *cotangents, previous, saved, projected, kernel, scale, lengths, **how._asdict()
+    )
+    dy = as_rows(dgates[-1])
+    if projected is None:
+        dkernel, dbias = dense.weight_gradients(hidden, dy, bias is not None, **choice)
+        return dgates[0], (dkernel, dbias, None), dstate, None
+    eps = layer_norm.DEFAULT_EPS
+    dy, dscale, dbias = layer_norm.gradients(as_rows(projected), dy, scale, eps=eps, **choice)
+    dkernel, _ = dense.weight_gradients(hidden, dy, False, **choice)
+    return dgates[0], (dkernel, dbias, dscale), dstate, None
 
 
 recurrence.defvjp(_recurrence_fwd, _recurrence_bwd)

@@ -1,18 +1,17 @@
 """Recurrent networks over whole sequences: arguments, lengths and the input's projection."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from fnn_kernels import cells
-from fnn_kernels.cells import Arrays, Cell, clear_rows
+from fnn_kernels.cells import Cell, clear_rows
 from fnn_kernels.dispatch import Implementation
-from fnn_kernels.recurrent.definition import active_steps, swap_time
-from jax import Array, lax
+from fnn_kernels.recurrent.definition import active_steps
+from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._cells import step
 from functional_nn.ops._checks import (
     as_floating,
     as_indices,
@@ -21,7 +20,7 @@ from functional_nn.ops._checks import (
     in_range,
     nan_unless,
 )
-from functional_nn.ops._differentiable import differentiable, vary_like
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._linear import dense
 from functional_nn.ops._normalization import layer_norm
 from functional_nn.ops._numerics import accumulator
@@ -169,21 +168,14 @@ def _run_compiled(
     if lengths is not None:
         x = _unpadded(x, lengths)
         lengths = jnp.where(in_range(lengths, time + 1), lengths, time).astype(jnp.int32)
-    project = partial(dense, implementation=how.implementation)
-    normalize = partial(layer_norm, implementation=how.implementation)
+    choice: dict[str, Any] = {"implementation": how.implementation}
     if norm_scales is None:
-        gates = project(x, input_kernel, bias)
-        outputs, state = recurrence(
-            how, gates, hidden_kernel, hidden_bias, jnp.stack(state), lengths
-        )
+        gates, hidden_scale = dense(x, input_kernel, bias, **choice), None
     else:
-        gates = normalize(project(x, input_kernel), norm_scales[0], bias)
-
-        def hidden_gates(hidden: Array) -> Array:
-            return normalize(project(hidden, hidden_kernel), norm_scales[1], hidden_bias)
-
-        state = vary_like(state, (gates, hidden_kernel, norm_scales, hidden_bias, state))
-        outputs, state = _scan_steps(how, gates, hidden_gates, state, lengths)
+        input_scale, hidden_scale = norm_scales
+        gates = layer_norm(dense(x, input_kernel, **choice), input_scale, bias, **choice)
+    hidden_weights = hidden_kernel, hidden_bias, hidden_scale
+    outputs, state = recurrence(how, gates, hidden_weights, jnp.stack(state), lengths)
     return outputs.astype(dtype), [part.astype(dtype) for part in state]
 
 
@@ -203,27 +195,6 @@ def _unpadded_bwd(lengths: Array, dy: Array) -> tuple[Array, None]:
 
 
 _unpadded.defvjp(_unpadded_fwd, _unpadded_bwd)
-
-
-def _scan_steps(
-    how: Recurrence,
-    input_gates: Array,
-    project: Callable[[Array], Array],
-    state: Arrays,
-    lengths: Array | None,
-) -> tuple[Array, list[Array]]:
-    """The recurrence with any projection of the state, differentiated one operator at a time."""
-
-    def advance(state: Arrays, inputs: tuple[Array, Array | None]) -> tuple[list[Array], Array]:
-        gates, active = inputs
-        state = step(how.cell, state, gates, project(state[0]), (None, None), active)
-        return state, clear_rows(active, state[0])
-
-    active = active_steps(lengths, input_gates.shape[1])
-    final, outputs = lax.scan(
-        advance, list(state), swap_time((input_gates, active)), reverse=how.reverse
-    )
-    return swap_time(outputs), final
 
 
 def _checked_weights(

@@ -4,9 +4,10 @@
 For a dense layer or an embedding, that takes the memory of a copy of the weights per example.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Call:
     core: Callable[..., Array]
     options: Hashable
     absent: int

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, steps_for, unravel
-from fnn_kernels.rows import along
+from fnn_kernels.rows import Part, along
 
 _LEAST_ELEMENTS = 8 * 1024
 
@@ -62,7 +62,7 @@ def _update_rows(
         index = unravel(first + row, leading) if leading else []
 
         @along(width)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
             for ref, result in zip(refs[4:], results, strict=True):
                 ref[*index, part] = result

@@ -11,7 +11,7 @@ from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Axes, Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, clear, is_large
+from fnn_kernels.rows import Part, RowBlocks, along, clear, is_large
 from fnn_kernels.sums import column_sums
 
 Formula = Callable[..., Sequence[Array]]
@@ -41,8 +41,8 @@ def _by_kernel(formula: Formula, batch_out: Axes, *arrays: Array, **options: Any
     blocks = RowBlocks.of(rows, channels)
     results = cpu_call(
         partial(_channelwise_kernel, partial(formula, **options), batch_out, blocks),
-        [floats(blocks.count if axis is None else rows, channels) for axis in batch_out],
-        grid=blocks.count,
+        [floats(blocks.steps if axis is None else rows, channels) for axis in batch_out],
+        grid=blocks.steps,
     )(*arrays)
     return [
         column_sums(y) if axis is None else y for y, axis in zip(results, batch_out, strict=True)
@@ -58,7 +58,7 @@ def _channelwise_kernel(formula: Formula, batch_out: Axes, blocks: RowBlocks, *r
     @blocks.each_row
     def _(row: Index) -> None:
         @along(refs[0].shape[1])
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             values = (
                 None if ref is None else ref[part] if ref.ndim == 1 else ref[row, part]
                 for ref in in_refs

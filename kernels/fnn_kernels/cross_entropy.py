@@ -7,13 +7,12 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, is_large, peak_along, positions, sums_along
+from fnn_kernels.rows import Part, RowBlocks, along, is_large, peak_along, positions, sums_along
 from fnn_kernels.softmax import at_least_one_term, peak_and_total
 
 
@@ -54,7 +53,7 @@ def _loss_kernel(
     def _(row: Index) -> None:
         peak = peak_along(classes, lambda part: logits_ref[row, part])
 
-        def terms(part: pl.Slice) -> list[Array]:
+        def terms(part: Part) -> list[Array]:
             shifted = logits_ref[row, part] - peak
             return [jnp.exp(shifted), shifted]
 
@@ -69,7 +68,7 @@ def _loss_by_kernel(logits: Array, labels: Array, *, smoothing: float) -> list[A
     blocks, rows = RowBlocks.of(*logits.shape), len(logits)
     results = [floats(rows), floats(rows, 1), floats(rows, 1)]
     kernel = partial(_loss_kernel, blocks, smoothing)
-    return cpu_call(kernel, results, grid=blocks.count)(logits, labels)
+    return cpu_call(kernel, results, grid=blocks.steps)(logits, labels)
 
 
 def _gradient(
@@ -98,7 +97,7 @@ def _gradient_kernel(
         label, peak, total, dy = labels_ref[row], peak_ref[row, 0], total_ref[row, 0], dy_ref[row]
 
         @along(classes)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             shifted, is_label = logits_ref[row, part] - peak, positions(part) == label
             slopes = _slopes(smoothing, classes, shifted, is_label, total, dy)
             dx_ref[row, part] = jnp.where(label < 0, 0, slopes)
@@ -107,7 +106,7 @@ def _gradient_kernel(
 def _gradient_by_kernel(logits: Array, *by_row: Array, smoothing: float) -> Array:
     blocks = RowBlocks.of(*logits.shape)
     kernel = partial(_gradient_kernel, blocks, smoothing)
-    return cpu_call(kernel, floats(*logits.shape), grid=blocks.count)(logits, *by_row)
+    return cpu_call(kernel, floats(*logits.shape), grid=blocks.steps)(logits, *by_row)
 
 
 loss = Operation("cross_entropy", _loss, _loss_by_kernel, (0, 0), (0, 0, 0), is_large)

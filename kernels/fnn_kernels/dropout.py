@@ -17,7 +17,7 @@ from fnn_kernels.counter_hash import draw
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Cover, Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, is_large, positions
+from fnn_kernels.rows import Part, RowBlocks, along, is_large, positions
 
 _LONGEST_STRETCH = 64 * 1024  # A longer example is shared between grid steps.
 
@@ -47,7 +47,7 @@ def _dropout_kernel(
     @blocks.each_row
     def _(row: Index) -> None:
         @along(stretches.size)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             part = pl.ds(first + part.start, part.size)
             position = starts_ref[row] + positions(part).astype(jnp.uint32)
             y_ref[row, part] = masked(x_ref[row, part], position, words_ref, scale_ref)
@@ -57,7 +57,7 @@ def _by_kernel(x: Array, *mask: Array) -> Array:
     stretches = Cover.of(x.shape[1], _LONGEST_STRETCH, 32)
     blocks = RowBlocks.of(len(x), stretches.size)
     kernel = partial(_dropout_kernel, blocks, stretches)
-    return cpu_call(kernel, floats(*x.shape), grid=(blocks.count, stretches.blocks))(x, *mask)
+    return cpu_call(kernel, floats(*x.shape), grid=(blocks.steps, stretches.blocks))(x, *mask)
 
 
 def _is_wide(x: Array, *mask: Array) -> bool:

@@ -10,7 +10,7 @@ from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats, loop, share, steps_for
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import LARGE, RowBlocks, along, clear, is_large
+from fnn_kernels.rows import LARGE, Part, RowBlocks, along, clear, is_large
 
 
 def _locate(indices: Array, count: int) -> tuple[Array, Array]:
@@ -30,14 +30,14 @@ def _lookup_kernel(blocks: RowBlocks, table_ref: Ref, indices_ref: Ref, y_ref: R
         row, factor = _locate(indices_ref[use], table_ref.shape[0])
 
         @along(table_ref.shape[1])
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             y_ref[use, part] = table_ref[row, part] * factor
 
 
 def _lookup_by_kernel(table: Array, indices: Array) -> Array:
     shape = len(indices), table.shape[1]
     blocks = RowBlocks.of(*shape)
-    call = cpu_call(partial(_lookup_kernel, blocks), floats(*shape), grid=blocks.count)
+    call = cpu_call(partial(_lookup_kernel, blocks), floats(*shape), grid=blocks.steps)
     return call(table, indices)
 
 
@@ -56,7 +56,7 @@ def _lookup_gradient_kernel(steps: int, dy_ref: Ref, indices_ref: Ref, dtable_re
     def _(use: Index) -> None:
         row, factor = _locate(indices_ref[use], dtable_ref.shape[0])
 
-        def add(part: pl.Slice) -> None:
+        def add(part: Part) -> None:
             dtable_ref[row, part] += dy_ref[use, part] * factor
 
         pl.when((row >= first) & (row < first + owned))(lambda: along(dy_ref.shape[1])(add))

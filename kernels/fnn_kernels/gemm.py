@@ -28,7 +28,7 @@ from fnn_kernels.loops import (
     unravel,
 )
 from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import prefetch_share
+from fnn_kernels.rows import Part, prefetch_share
 
 _DEPTH = 256  # Of a stretch. A tile's rows of the left operand then fit the first-level cache.
 _PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
@@ -136,7 +136,7 @@ def pack_panels(
 ) -> None:
     """Copies ``depth`` rows of a matrix, or of its transpose, to ``packed_ref[panel, row, :]``."""
 
-    def columns(panel: Index) -> pl.Slice:
+    def columns(panel: Index) -> Part:
         return pl.ds(first_column + cover.start(panel), cover.size)
 
     rows = Cover(depth, min(depth, current_cpu().lanes if transposed else 4))
@@ -164,24 +164,24 @@ class _Stretch(NamedTuple):
     plan: _Plan
     top: Index
     left: Index
-    index: Index
+    number: Index
 
     @property
     def start(self) -> Index:
-        return Cover(self.plan.depth, self.plan.stretch).start(self.index)
+        return Cover(self.plan.depth, self.plan.stretch).start(self.number)
 
     @property
     def skip(self) -> Index:
         """The last stretch is packed whole, and its sum skips what the one before has covered."""
         if self.plan.depth % self.plan.stretch == 0:
             return 0
-        return self.index * self.plan.stretch - self.start
+        return self.number * self.plan.stretch - self.start
 
-    def rows(self, tile: Index) -> pl.Slice:
+    def rows(self, tile: Index) -> Part:
         tiles = self.plan.tiles
         return pl.ds(self.top + minimum(tile * tiles.size, tiles.total - tiles.size), tiles.size)
 
-    def columns(self, panel: Index) -> pl.Slice:
+    def columns(self, panel: Index) -> Part:
         return pl.ds(self.left + self.plan.panels.start(panel), self.plan.panels.size)
 
     def accumulate(self, value: Array, kept_ref: Ref, finish: Callable[[Array], None]) -> None:
@@ -189,8 +189,8 @@ class _Stretch(NamedTuple):
         if self.plan.stretches == 1:
             finish(value)
             return
-        kept_ref[...] = total = value + jnp.where(self.index == 0, 0, kept_ref[...])
-        pl.when(self.index == self.plan.stretches - 1)(lambda: finish(total))
+        kept_ref[...] = total = value + jnp.where(self.number == 0, 0, kept_ref[...])
+        pl.when(self.number == self.plan.stretches - 1)(lambda: finish(total))
 
     def fetch_ahead(self, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> None:
         """Prefetches one product's share of the next tile of ``a`` and next stretch of ``b``."""
@@ -199,7 +199,7 @@ class _Stretch(NamedTuple):
             next_ref = a_ref.at[self.rows(tile + 1), pl.ds(self.start, plan.stretch)]
             prefetch_share(next_ref, panel, plan.panels.blocks)
         if plan.stretches > 1 and math.prod(b_ref.shape) > cached:
-            following = self._replace(index=minimum(self.index + 1, plan.stretches - 1))
+            following = self._replace(number=minimum(self.number + 1, plan.stretches - 1))
             block = pl.ds(following.start, plan.stretch), pl.ds(self.left, plan.columns.size)
             next_ref = b_ref.at[block[::-1] if plan.transpose_b else block]
             products = plan.tiles.blocks * plan.panels.blocks

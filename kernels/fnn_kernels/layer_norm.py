@@ -10,8 +10,10 @@ from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, clear, is_large, sums_along
+from fnn_kernels.rows import Part, RowBlocks, along, clear, is_large, sums_along
 from fnn_kernels.sums import column_sums
+
+DEFAULT_EPS = 1e-5
 
 
 def centre(x: Array) -> Array:
@@ -32,16 +34,49 @@ def _standardize(x: Array, eps: float) -> tuple[Array, Array]:
     return centred * gain, gain
 
 
-def _standardize_row(x_ref: Ref, row: Index, eps: float, z_ref: Ref) -> Array:
+def _measure_row(x_ref: Ref, eps: float, z_ref: Ref) -> Array:
     """Leaves the centred row in ``z_ref``, and returns what standardises it."""
-    width, first = x_ref.shape[1], x_ref[row, 0]
-    mean = sums_along(width, 1, lambda part: [x_ref[row, part] - first])[0] / width
+    width, first = x_ref.shape[0], x_ref[0]
+    mean = sums_along(width, 1, lambda part: [x_ref[part] - first])[0] / width
 
-    def squares(part: pl.Slice) -> list[Array]:
-        z_ref[part] = centred = x_ref[row, part] - first - mean
+    def squares(part: Part) -> list[Array]:
+        z_ref[part] = centred = x_ref[part] - first - mean
         return [centred * centred]
 
     return lax.rsqrt(sums_along(width, 1, squares)[0] / width + eps)
+
+
+def normalize_row(
+    eps: float, x_ref: Ref, scale_ref: Ref, bias_ref: Ref, y_ref: Ref, z_ref: Ref
+) -> None:
+    """One row, inside a kernel. ``y_ref`` may be ``x_ref``, and ``z_ref`` is scratch."""
+    gain = _measure_row(x_ref, eps, z_ref)
+
+    @along(x_ref.shape[0])
+    def _(part: Part) -> None:
+        y = z_ref[part] * gain * scale_ref[part]
+        y_ref[part] = y if bias_ref is None else y + bias_ref[part]
+
+
+def row_gradient(
+    eps: float, x_ref: Ref, dy_ref: Ref, scale_ref: Ref, dx_ref: Ref, z_ref: Ref, *sum_refs: Ref
+) -> None:
+    """The gradient of ``normalize_row``, which adds the scale's and bias's to any ``sum_refs``."""
+    width, gain = x_ref.shape[0], _measure_row(x_ref, eps, z_ref)
+
+    def terms(part: Part) -> list[Array]:
+        z, dy = z_ref[part] * gain, dy_ref[part]
+        for ref, term in zip(sum_refs, (dy * z, dy), strict=False):
+            ref[part] += term
+        return [dy * scale_ref[part], dy * scale_ref[part] * z]
+
+    offset, slope = (total / width for total in sums_along(width, 2, terms))
+
+    @along(width)
+    def _(part: Part) -> None:
+        dx_ref[part] = (
+            dy_ref[part] * scale_ref[part] - offset - z_ref[part] * (gain * slope)
+        ) * gain
 
 
 def _output(x: Array, scale: Array, bias: Array, *, eps: float) -> Array:
@@ -53,11 +88,7 @@ def _layer_norm_kernel(
 ) -> None:
     @blocks.each_row
     def _(row: Index) -> None:
-        gain = _standardize_row(x_ref, row, eps, z_ref)
-
-        @along(x_ref.shape[1])
-        def _(part: pl.Slice) -> None:
-            y_ref[row, part] = z_ref[part] * gain * scale_ref[part] + bias_ref[part]
+        normalize_row(eps, x_ref.at[row], scale_ref, bias_ref, y_ref.at[row], z_ref)
 
 
 def _output_by_kernel(x: Array, scale: Array, bias: Array, *, eps: float) -> Array:
@@ -65,7 +96,7 @@ def _output_by_kernel(x: Array, scale: Array, bias: Array, *, eps: float) -> Arr
     return cpu_call(
         partial(_layer_norm_kernel, blocks, eps),
         floats(*x.shape),
-        grid=blocks.count,
+        grid=blocks.steps,
         scratch_shapes=[x.shape[1:]],
     )(x, scale, bias)
 
@@ -86,26 +117,15 @@ def _layer_norm_gradients_kernel(
     dbias_ref: Ref,
     z_ref: Ref,
 ) -> None:
-    block, width = pl.program_id(0), x_ref.shape[1]
-    clear(dscale_ref.at[block])
-    clear(dbias_ref.at[block])
+    sum_refs = [ref.at[pl.program_id(0)] for ref in (dscale_ref, dbias_ref)]
+    for ref in sum_refs:
+        clear(ref)
 
     @blocks.each_row
     def _(row: Index) -> None:
-        gain = _standardize_row(x_ref, row, eps, z_ref)
-
-        def terms(part: pl.Slice) -> list[Array]:
-            z, dy = z_ref[part] * gain, dy_ref[row, part]
-            dscale_ref[block, part] += dy * z
-            dbias_ref[block, part] += dy
-            return [dy * scale_ref[part], dy * scale_ref[part] * z]
-
-        offset, slope = (total / width for total in sums_along(width, 2, terms))
-
-        @along(width)
-        def _(part: pl.Slice) -> None:
-            dz = dy_ref[row, part] * scale_ref[part]
-            dx_ref[row, part] = (dz - offset - z_ref[part] * (gain * slope)) * gain
+        row_gradient(
+            eps, x_ref.at[row], dy_ref.at[row], scale_ref, dx_ref.at[row], z_ref, *sum_refs
+        )
 
 
 def _gradients_by_kernel(
@@ -114,8 +134,8 @@ def _gradients_by_kernel(
     blocks = RowBlocks.of(*x.shape)
     dx, dscale, dbias = cpu_call(
         partial(_layer_norm_gradients_kernel, blocks, eps),
-        [floats(*x.shape), *[floats(blocks.count, x.shape[1])] * 2],
-        grid=blocks.count,
+        [floats(*x.shape), *[floats(blocks.steps, x.shape[1])] * 2],
+        grid=blocks.steps,
         scratch_shapes=[x.shape[1:]],
     )(x, dy, scale)
     return dx, column_sums(dscale), column_sums(dbias)

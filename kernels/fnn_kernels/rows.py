@@ -23,6 +23,8 @@ from fnn_kernels.loops import (
     unravel,
 )
 
+Part = Any  # A `pl.ds` slice.
+
 _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
 _MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
@@ -41,7 +43,7 @@ class RowBlocks(NamedTuple):
         return cls(rows, even_size(rows, max(_BLOCK_ELEMENTS // width, cdiv(rows, _MOST_BLOCKS))))
 
     @property
-    def count(self) -> int:
+    def steps(self) -> int:
         return cdiv(self.rows, self.size)
 
     def each_row(self, body: Callable[[Index], None]) -> None:
@@ -51,7 +53,7 @@ class RowBlocks(NamedTuple):
         loop(count)(lambda row: body(first + row))
 
 
-def along(width: int) -> Callable[[Callable[[pl.Slice], None]], None]:
+def along(width: int) -> Callable[[Callable[[Part], None]], None]:
     """A decorator that runs its function on disjoint slices that cover a row."""
     chunk = _CHUNK_VECTORS * current_cpu().lanes
     return lambda body: chunks(width, chunk)(lambda start, size: body(pl.ds(start, size)))
@@ -59,7 +61,7 @@ def along(width: int) -> Callable[[Callable[[pl.Slice], None]], None]:
 
 def _reduce_along(
     width: int,
-    terms: Callable[[pl.Slice], Sequence[Array]],
+    terms: Callable[[Part], Sequence[Array]],
     initial: Sequence[float],
     combine: Callable[[Array, Array], Array],
     reduce: Callable[[Array], Array],
@@ -76,12 +78,12 @@ def _reduce_along(
     return reduced[0] if len(reduced) == 1 else list(map(combine, *reduced))
 
 
-def sums_along(width: int, count: int, terms: Callable[[pl.Slice], Sequence[Array]]) -> list[Array]:
+def sums_along(width: int, count: int, terms: Callable[[Part], Sequence[Array]]) -> list[Array]:
     """The sums over a row of the ``count`` arrays that ``terms`` gives for each slice of it."""
     return _reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
 
 
-def peak_along(width: int, values: Callable[[pl.Slice], Array]) -> Array:
+def peak_along(width: int, values: Callable[[Part], Array]) -> Array:
     """What softmax subtracts from a row: its maximum, or 0 if that is ``-inf``."""
 
     def larger(a: Array, b: Array) -> Array:
@@ -91,7 +93,7 @@ def peak_along(width: int, values: Callable[[pl.Slice], Array]) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
-def positions(part: pl.Slice) -> Array:
+def positions(part: Part) -> Array:
     """The indices in a slice."""
     return part.start + jnp.arange(part.size, dtype=jnp.int32)
 
@@ -105,7 +107,7 @@ def clear(ref: Ref) -> None:
     """Fills a vector with zeros."""
 
     @along(ref.shape[0])
-    def _(part: pl.Slice) -> None:
+    def _(part: Part) -> None:
         ref[part] = jnp.zeros(part.size)
 
 

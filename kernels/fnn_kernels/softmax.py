@@ -5,13 +5,12 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import RowBlocks, along, is_large, peak_along, sums_along
+from fnn_kernels.rows import Part, RowBlocks, along, is_large, peak_along, sums_along
 
 
 def masked_logits(x: Array, mask: Array | None) -> Array:
@@ -57,7 +56,7 @@ def _softmax_kernel(blocks: RowBlocks, log: bool, x_ref: Ref, y_ref: Ref) -> Non
     def _(row: Index) -> None:
         peak = peak_along(width, lambda part: x_ref[row, part])
 
-        def terms(part: pl.Slice) -> list[Array]:
+        def terms(part: Part) -> list[Array]:
             shifted = x_ref[row, part] - peak
             term = jnp.exp(shifted)
             y_ref[row, part] = shifted if log else term
@@ -67,7 +66,7 @@ def _softmax_kernel(blocks: RowBlocks, log: bool, x_ref: Ref, y_ref: Ref) -> Non
         normalizer = jnp.log(total) if log else 1 / total
 
         @along(width)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             y = y_ref[row, part]
             y_ref[row, part] = y - normalizer if log else y * normalizer
 
@@ -86,7 +85,7 @@ def _softmax_gradient_kernel(
 
     @blocks.each_row
     def _(row: Index) -> None:
-        def terms(part: pl.Slice) -> list[Array]:
+        def terms(part: Part) -> list[Array]:
             y, dy = y_ref[row, part], dy_ref[row, part]
             if log:
                 return [dy, jnp.where(y == -jnp.inf, 0.0, 1.0)]
@@ -95,7 +94,7 @@ def _softmax_gradient_kernel(
         total, *unmasked = sums_along(width, 1 + log, terms)
 
         @along(width)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             y = y_ref[row, part]
             if log:
                 dx = jnp.where(unmasked[0] == 0, 0, dy_ref[row, part] - jnp.exp(y) * total)
@@ -108,18 +107,22 @@ def _by_kernel(kernel: Callable[..., None], x: Array, *others: Array, log: bool)
     if x.ndim > 2:  # Only forcing the kernel gets here.
         raise ValueError("softmax: implementation='pallas' cannot run: it needs the last axis.")
     blocks = RowBlocks.of(*x.shape)
-    return cpu_call(partial(kernel, blocks, log), floats(*x.shape), grid=blocks.count)(x, *others)
+    return cpu_call(partial(kernel, blocks, log), floats(*x.shape), grid=blocks.steps)(x, *others)
 
 
 def _has_long_rows(x: Array, *others: Array, log: bool) -> bool:
     return x.ndim == 2 and x.shape[1] >= 8 and is_large(x)
 
 
-# Over axis 1 of [rows, classes] or [rows, classes, rest]. The gradient takes (y, dy).
-output, gradient = (
-    Operation("softmax", definition, partial(_by_kernel, kernel), axes, (0,), _has_long_rows)
-    for definition, kernel, axes in [
-        (_output, _softmax_kernel, (0,)),
-        (_gradient, _softmax_gradient_kernel, (0, 0)),
-    ]
+# Over axis 1 of [rows, classes, ...]. The gradient takes (y, dy).
+output = Operation(
+    "softmax", _output, partial(_by_kernel, _softmax_kernel), (0,), (0,), _has_long_rows
+)
+gradient = Operation(
+    "softmax",
+    _gradient,
+    partial(_by_kernel, _softmax_gradient_kernel),
+    (0, 0),
+    (0,),
+    _has_long_rows,
 )

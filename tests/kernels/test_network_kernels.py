@@ -106,6 +106,18 @@ CASES = {
         ops.gru,
         sequences(3, 23, 5, 37, hidden_bias=normal(37), lengths=integers(23, high=6), reverse=True),
     ),
+    "gru-layer_norm": (
+        ops.gru,
+        sequences(
+            3,
+            7,
+            4,
+            13,
+            state=normal(7, 13),
+            hidden_bias=normal(13),
+            norm_scales=(normal(39), normal(39)),
+        ),
+    ),
     "lstm": (
         ops.lstm,
         sequences(4, 7, 4, 21, state=(normal(21), normal(7, 21)), lengths=integers(7, high=5)),

@@ -11,7 +11,7 @@ from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats, loop, unravel
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import along, clear, is_large, sums_along
+from fnn_kernels.rows import Part, along, clear, is_large, sums_along
 from fnn_kernels.sums import column_sums
 
 
@@ -24,13 +24,13 @@ def _scores(context: Array, state: Array, weights: Array) -> Array:
 
 
 def _additive_kernel(context_ref: Ref, state_ref: Ref, weights_ref: Ref, scores_ref: Ref) -> None:
-    example, (_, beams, time) = pl.program_id(0), scores_ref.shape
+    example, (beams, time) = pl.program_id(0), scores_ref.shape[1:]
 
     @loop(beams * time)
     def _(pair: Index) -> None:
         beam, t = unravel(pair, (beams, time))
 
-        def terms(part: pl.Slice) -> list[Array]:
+        def terms(part: Part) -> list[Array]:
             match = jnp.tanh(context_ref[example, t, part] + state_ref[example, beam, part])
             return [match * weights_ref[part]]
 
@@ -57,7 +57,7 @@ def _additive_gradients_kernel(
     dstate_ref: Ref,
     dweights_ref: Ref,
 ) -> None:
-    example, (_, beams, time) = pl.program_id(0), dy_ref.shape
+    example, (beams, time) = pl.program_id(0), dy_ref.shape[1:]
     clear(dweights_ref.at[example])
     loop(beams)(lambda beam: clear(dstate_ref.at[example, beam]))
 
@@ -68,7 +68,7 @@ def _additive_gradients_kernel(
         @loop(beams)
         def _(beam: Index) -> None:
             @along(weights_ref.shape[0])
-            def _(part: pl.Slice) -> None:
+            def _(part: Part) -> None:
                 match = jnp.tanh(context_ref[example, t, part] + state_ref[example, beam, part])
                 dsum = dy_ref[example, beam, t] * weights_ref[part] * (1 - match * match)
                 dcontext_ref[example, t, part] += dsum

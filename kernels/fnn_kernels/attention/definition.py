@@ -27,7 +27,7 @@ def _weights(
         q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
     scores = masked_logits(scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
     if causal:
-        scores = masked_logits(scores, jnp.tri(*scores.shape[2:], dtype=bool))
+        scores = masked_logits(scores, jnp.tri(q.shape[1], k.shape[1], dtype=bool))
     return q, k, v, probabilities(scores, -1)
 
 

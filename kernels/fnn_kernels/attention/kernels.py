@@ -13,7 +13,7 @@ from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dropout import masked
 from fnn_kernels.loops import Cover, Index, Ref, floats, loop
 from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import along, padded, peak_along, positions, sums_along
+from fnn_kernels.rows import Part, along, padded, peak_along, positions, sums_along
 from fnn_kernels.softmax import at_least_one_term, masked_logits
 
 
@@ -22,6 +22,8 @@ class _Head(NamedTuple):
 
     scale: float
     causal: bool
+    example: Index
+    head: Index
     query_ref: Ref
     key_ref: Ref
     value_ref: Ref
@@ -31,8 +33,6 @@ class _Head(NamedTuple):
     starts_ref: Ref
     words_ref: Ref
     gain_ref: Ref
-    example: Index
-    head: Index
 
     def of(self, ref: Ref) -> Ref:
         """This head's ``[time, depth]`` part of an array."""
@@ -44,12 +44,12 @@ class _Head(NamedTuple):
 
     def copy(self, source_ref: Ref, used_ref: Ref, copy_ref: Ref) -> Ref:
         """Copies this head's rows of an operand, clearing those not in use."""
-        _, time, _, depth = source_ref.shape
+        time, depth = self.of(source_ref).shape
 
         @loop(time)
         def _(row: Index) -> None:
             @along(depth)
-            def _(part: pl.Slice) -> None:
+            def _(part: Part) -> None:
                 x = self.of(source_ref)[row, part]
                 if used_ref is not None:
                     x = jnp.where(used_ref[self.broadcast(used_ref, row)] != 0, x, 0)
@@ -60,7 +60,7 @@ class _Head(NamedTuple):
     def softmax(self, row: Index, weights_ref: Ref) -> Array:
         """Turns a row of scores into exponentials, and returns what normalises them."""
 
-        def logits(part: pl.Slice) -> Array:
+        def logits(part: Part) -> Array:
             x = self.scale * weights_ref[row, part]
             if self.mask_ref is not None:
                 x = masked_logits(x, self.mask_ref[*self.broadcast(self.mask_ref, row), part] != 0)
@@ -69,7 +69,7 @@ class _Head(NamedTuple):
             )
             return x
 
-        def exponentials(part: pl.Slice) -> list[Array]:
+        def exponentials(part: Part) -> list[Array]:
             weights_ref[row, part] = term = jnp.exp(weights_ref[row, part] - peak)
             return [term]
 
@@ -77,7 +77,7 @@ class _Head(NamedTuple):
         peak = peak_along(keys, logits)
         return 1 / at_least_one_term(sums_along(keys, 1, exponentials)[0])
 
-    def dropped(self, x: Array, row: Index, part: pl.Slice) -> Array:
+    def dropped(self, x: Array, row: Index, part: Part) -> Array:
         if self.starts_ref is None:
             return x
         queries, keys = self.query_ref.shape[1], self.key_ref.shape[1]
@@ -131,9 +131,9 @@ _OPERANDS = 9  # The refs in a _Head.
 
 
 def _attention_kernel(scale: float, causal: bool, *refs: Ref) -> None:
-    head = _Head(scale, causal, *refs[:_OPERANDS], pl.program_id(0), pl.program_id(1))  # type: ignore[call-arg]
+    head = _Head(scale, causal, pl.program_id(0), pl.program_id(1), *refs[:_OPERANDS])
     y_ref = refs[_OPERANDS]
-    *_, v_ref, weights_ref = _scores(head, refs[_OPERANDS + 1 :])
+    v_ref, weights_ref = _scores(head, refs[_OPERANDS + 1 :])[2:]
     queries, keys = weights_ref.shape
 
     @loop(queries)
@@ -141,14 +141,14 @@ def _attention_kernel(scale: float, causal: bool, *refs: Ref) -> None:
         share = head.softmax(row, weights_ref)
 
         @along(keys)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             weights_ref[row, part] = head.dropped(weights_ref[row, part], row, part) * share
 
     _multiply(weights_ref, v_ref, head.of(y_ref))
 
 
 def _attention_gradients_kernel(scale: float, causal: bool, *refs: Ref) -> None:
-    head = _Head(scale, causal, *refs[:_OPERANDS], pl.program_id(0), pl.program_id(1))  # type: ignore[call-arg]
+    head = _Head(scale, causal, pl.program_id(0), pl.program_id(1), *refs[:_OPERANDS])
     dy_ref, dq_ref, dk_ref, dv_ref, dy_copy_ref, dscores_ref, *scratch = refs[_OPERANDS:]
     q_ref, k_ref, v_ref, weights_ref = _scores(head, tuple(scratch))
     queries, keys = weights_ref.shape
@@ -159,7 +159,7 @@ def _attention_gradients_kernel(scale: float, causal: bool, *refs: Ref) -> None:
     def _(row: Index) -> None:
         share = head.softmax(row, weights_ref)
 
-        def weighted(part: pl.Slice) -> list[Array]:
+        def weighted(part: Part) -> list[Array]:
             kept = head.dropped(weights_ref[row, part], row, part)
             dscores_ref[row, part] = term = jnp.where(kept == 0, 0, dscores_ref[row, part]) * kept
             return [term]
@@ -167,7 +167,7 @@ def _attention_gradients_kernel(scale: float, causal: bool, *refs: Ref) -> None:
         expected = sums_along(keys, 1, weighted)[0] * share
 
         @along(keys)
-        def _(part: pl.Slice) -> None:
+        def _(part: Part) -> None:
             term = weights_ref[row, part]
             dscores_ref[row, part] = (dscores_ref[row, part] - term * expected) * (share * scale)
             weights_ref[row, part] = head.dropped(term, row, part) * share

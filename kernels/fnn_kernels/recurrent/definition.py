@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fnn_kernels import layer_norm
 from fnn_kernels.cells import Arrays, Cell, clear_rows, select_rows
+from fnn_kernels.layer_norm import DEFAULT_EPS
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ def forward(
     gates: Array,
     kernel: Array,
     bias: Array | None,
+    scale: Array | None,
     state: Array,
     lengths: Array | None,
     *,
@@ -47,7 +50,10 @@ def forward(
 ) -> tuple[Array, ...]:
     def step(old: list[Array], inputs: tuple[Array, Array | None]) -> tuple[list[Array], tuple]:
         input_gates, active = inputs
-        hidden_gates = old[0] @ kernel if bias is None else old[0] @ kernel + bias
+        hidden_gates = old[0] @ kernel
+        if scale is not None:
+            hidden_gates = layer_norm.output.definition(hidden_gates, scale, 0, eps=DEFAULT_EPS)
+        hidden_gates = hidden_gates if bias is None else hidden_gates + bias
         new, saved = cell.forward(old, terms_of(cell, input_gates, hidden_gates))
         kept = (old[0], jnp.concatenate([*old[1:], *saved], -1)) if save else ()
         return select_rows(active, new, old), (clear_rows(active, new[0]), *kept)
@@ -62,22 +68,30 @@ def backward(
     dfinal: Array,
     previous: Array,
     saved: Array,
+    projected: Array | None,
     kernel: Array,
+    scale: Array | None,
     lengths: Array | None,
     *,
     cell: Cell,
     reverse: bool,
 ) -> tuple[Array, ...]:
     def step(dnew: list[Array], inputs: tuple) -> tuple[list[Array], tuple[Array, ...]]:
-        doutput, hidden, active, kept = inputs
+        doutput, hidden, unscaled, active, kept = inputs
         parts = [hidden, *jnp.split(kept, cell.kept, -1)]
         dold, dterms = cell.backward(
             parts[: cell.states], parts[cell.states :], [dnew[0] + doutput, *dnew[1:]]
         )
         dgates = gate_cotangents(cell, [clear_rows(active, dterm) for dterm in dterms])
-        dold = [dold[0] + dgates[1] @ kernel.T, *dold[1:]]
+        dprojected = dgates[1]
+        if scale is not None:
+            dprojected, *_ = layer_norm.gradients.definition(
+                unscaled, dprojected, scale, eps=DEFAULT_EPS
+            )
+        dold = [dold[0] + dprojected @ kernel.T, *dold[1:]]
         return select_rows(active, dold, dnew), dgates[: 1 + cell.keeps_apart]
 
-    inputs = *swap_time((doutputs, previous, active_steps(lengths, doutputs.shape[1]))), saved
+    active = active_steps(lengths, doutputs.shape[1])
+    inputs = *swap_time((doutputs, previous, projected, active)), saved
     dstate, dgates = lax.scan(step, list(dfinal), inputs, reverse=not reverse)
     return jnp.stack(dstate), *swap_time(dgates)

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from fnn_kernels.cells import Cell, clear_rows, select_rows
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.gemm import pack_panels
+from fnn_kernels.layer_norm import DEFAULT_EPS, normalize_row, row_gradient
 from fnn_kernels.loops import (
     Cover,
     Index,
@@ -29,7 +30,7 @@ from fnn_kernels.loops import (
     steps_for,
 )
 from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import padded, prefetch_share
+from fnn_kernels.rows import Part, padded, prefetch_share
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
 _UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
@@ -41,7 +42,7 @@ class _Plan(NamedTuple):
     rows: Cover
     hidden: int
 
-    def each_unit(self, body: Callable[[Index, pl.Slice], None]) -> None:
+    def each_unit(self, body: Callable[[Index, Part], None]) -> None:
         """A decorator that runs its function on each slice of each of the step's rows."""
         lanes = current_cpu().lanes
         units = Cover.of(self.hidden, _UNIT_VECTORS * lanes, lanes)
@@ -49,7 +50,7 @@ class _Plan(NamedTuple):
             lambda row: loop(units.blocks)(lambda block: body(row, units.part(block)))
         )
 
-    def block(self, number: int, units: pl.Slice) -> pl.Slice:
+    def block(self, number: int, units: Part) -> Part:
         """Where some hidden units lie in an array of several gates."""
         return pl.ds(number * self.hidden + units.start, units.size)
 
@@ -69,7 +70,7 @@ def _multiply(
     left_ref: Ref,
     packed_ref: Ref,
     cover: Cover,
-    finish: Callable[[pl.Slice, pl.Slice, Array], None],
+    finish: Callable[[Part, Part, Array], None],
     upcoming_refs: Sequence[Ref],
     pieces: int = 1,
 ) -> None:
@@ -121,32 +122,40 @@ def _recurrent_kernel(
     gates_ref: Ref,
     kernel_ref: Ref,
     bias_ref: Ref,
+    scale_ref: Ref,
     initial_ref: Ref,
     lengths_ref: Ref,
     outputs_ref: Ref,
     final_ref: Ref,
     *refs: Ref,
 ) -> None:
-    *kept_refs, packed_ref, state_ref, projected_ref = refs
+    *kept_refs, packed_ref, state_ref, projected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), gates_ref.shape[1]
     columns = panels(kernel_ref.shape[1])
     pack_panels(kernel_ref, packed_ref, columns, 0, 0, plan.hidden, transposed=False)
 
     @plan.each_unit
-    def _(row: Index, units: pl.Slice) -> None:
+    def _(row: Index, units: Part) -> None:
         state_ref[0, :, row, units] = initial_ref[:, first + row, units]
 
-    def store_projection(rows: pl.Slice, part: pl.Slice, total: Array) -> None:
-        projected_ref[rows, part] = total if bias_ref is None else total + bias_ref[part]
+    def store_projection(rows: Part, part: Part, total: Array) -> None:
+        adds_bias = bias_ref is not None and scale_ref is None
+        projected_ref[rows, part] = total + bias_ref[part] if adds_bias else total
+
+    def normalize(row: Index) -> None:
+        row_ref = projected_ref.at[row, : columns.total]
+        normalize_row(DEFAULT_EPS, row_ref, scale_ref, bias_ref, row_ref, z_ref)
 
     @loop(time)
     def _(step: Index) -> None:
         t, now = time - 1 - step if plan.reverse else step, step & 1
         upcoming_refs = _at_step(plan, t, [gates_ref, outputs_ref, *kept_refs[:1]], kept_refs[1:])
         _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection, upcoming_refs)
+        if scale_ref is not None:
+            loop(plan.rows.size)(normalize)
 
         @plan.each_unit
-        def _(row: Index, units: pl.Slice) -> None:
+        def _(row: Index, units: Part) -> None:
             example, blocks = first + row, [plan.block(gate, units) for gate in range(cell.gates)]
             old = [state_ref[now, part, row, units] for part in range(cell.states)]
             terms = cell.terms(
@@ -165,34 +174,27 @@ def _recurrent_kernel(
                     saved_ref[t, example, plan.block(part, units)] = value
 
     @plan.each_unit
-    def _(row: Index, units: pl.Slice) -> None:
+    def _(row: Index, units: Part) -> None:
         final_ref[:, first + row, units] = state_ref[time & 1, :, row, units]
 
 
 def forward(
-    gates: Array,
-    kernel: Array,
-    bias: Array | None,
-    state: Array,
-    lengths: Array | None,
-    *,
-    cell: Cell,
-    reverse: bool,
-    save: bool,
+    gates: Array, kernel: Array, *others: Array | None, cell: Cell, reverse: bool, save: bool
 ) -> list[Array]:
     (batch, time, width), hidden = gates.shape, len(kernel)
     plan = _plan(cell, reverse, batch, time, hidden)
     kept = [floats(batch, time, hidden), floats(time, batch, cell.kept * hidden)] * save
     return cpu_call(
         partial(_recurrent_kernel, plan),
-        [floats(batch, time, hidden), floats(*state.shape), *kept],
+        [floats(batch, time, hidden), floats(cell.states, batch, hidden), *kept],
         grid=plan.rows.blocks,
         scratch_shapes=[
             _packed_shape(hidden, panels(width)),
             padded(2, cell.states, plan.rows.size, hidden),
             padded(plan.rows.size, width),
+            (width,),
         ],
-    )(gates, kernel, bias, state, lengths)
+    )(gates, kernel, *others)
 
 
 def _recurrent_gradient_kernel(
@@ -201,18 +203,20 @@ def _recurrent_gradient_kernel(
     dfinal_ref: Ref,
     previous_ref: Ref,
     saved_ref: Ref,
+    projected_ref: Ref,
     kernel_ref: Ref,
+    scale_ref: Ref,
     lengths_ref: Ref,
     dinitial_ref: Ref,
     *refs: Ref,
 ) -> None:
-    *dgates_refs, packed_ref, dstate_ref, dprojected_ref = refs
+    *dgates_refs, packed_ref, dstate_ref, dprojected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), doutputs_ref.shape[1]
     columns = panels(plan.hidden)
     pack_panels(kernel_ref, packed_ref, columns, 0, 0, kernel_ref.shape[1], transposed=True)
 
     @plan.each_unit
-    def _(row: Index, units: pl.Slice) -> None:
+    def _(row: Index, units: Part) -> None:
         dstate_ref[0, : cell.states, row, units] = dfinal_ref[:, first + row, units]
 
     @loop(time)
@@ -220,7 +224,7 @@ def _recurrent_gradient_kernel(
         t, now = step if plan.reverse else time - 1 - step, step & 1
 
         @plan.each_unit
-        def _(row: Index, units: pl.Slice) -> None:
+        def _(row: Index, units: Part) -> None:
             example = first + row
             parts = [saved_ref[t, example, plan.block(part, units)] for part in range(cell.kept)]
             parts.insert(0, previous_ref[example, t, units])
@@ -241,18 +245,24 @@ def _recurrent_gradient_kernel(
             for part, value in enumerate(select_rows(active, dold, dnew)):
                 dstate_ref[1 - now, part or cell.states, row, units] = value
 
-        def add_product(rows: pl.Slice, part: pl.Slice, total: Array) -> None:
+        def add_product(rows: Part, part: Part, total: Array) -> None:
             dstate_ref[1 - now, 0, rows, part] = (
                 total + dstate_ref[1 - now, cell.states, rows, part]
             )
 
+        def through_norm(row: Index) -> None:
+            x_ref, row_ref = projected_ref.at[first + row, t], dprojected_ref.at[row]
+            row_gradient(DEFAULT_EPS, x_ref, row_ref, scale_ref, row_ref, z_ref)
+
+        if scale_ref is not None:
+            loop(plan.rows.size)(through_norm)
         following = minimum(t + 1, time - 1) if plan.reverse else maximum(t - 1, 0)
         by_example = doutputs_ref, previous_ref, *dgates_refs
         upcoming_refs = _at_step(plan, following, by_example, [saved_ref])
         _multiply(dprojected_ref, packed_ref, columns, add_product, upcoming_refs, cell.gates)
 
     @plan.each_unit
-    def _(row: Index, units: pl.Slice) -> None:
+    def _(row: Index, units: Part) -> None:
         dinitial_ref[:, first + row, units] = dstate_ref[time & 1, : cell.states, row, units]
 
 
@@ -269,5 +279,6 @@ def backward(
             _packed_shape(width, panels(hidden)),
             padded(2, cell.states + 1, plan.rows.size, hidden),
             padded(plan.rows.size, width),
+            (width,),
         ],
     )(doutputs, dfinal, *others)
