@@ -41,6 +41,11 @@ def round_up(a: int, multiple: int) -> int:
     return cdiv(a, multiple) * multiple
 
 
+def odd_lines(floats: int) -> int:
+    """A pitch that holds so many floats, and spreads rows over all the sets of a cache."""
+    return (cdiv(floats, LINE_FLOATS) | 1) * LINE_FLOATS
+
+
 def even_size(total: int, limit: float, multiple: int = 1) -> int:
     """The size of the fewest equal blocks, of about ``limit`` at most, that cover ``total``."""
     blocks = cdiv(total, max(int(limit) // multiple, 1) * multiple)

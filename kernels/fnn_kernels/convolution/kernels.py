@@ -14,26 +14,19 @@ from fnn_kernels.loops import cdiv
 
 
 def _direct_cycles(windows: Windows, batch: int, channels: Channels) -> float:
-    """On one core that starts two multiply-adds a cycle."""
+    """On one core that starts two vector multiply-adds a cycle."""
     vectors = cdiv(channels.width, current_cpu().lanes)
-    tiles = batch * math.prod(windows.output_size) * channels.panels
-    sums = windows.taps * channels.depth + 6
+    rows = batch * math.prod(windows.output_size) * channels.panels
     return (
-        tiles * vectors * sums / 2 * (1.3 if vectors == 1 else 1.05) * plans.KNOBS.get("direct", 1)
+        rows * vectors * (windows.taps * channels.depth + 6) / 2 * (1.3 if vectors == 1 else 1.05)
     )
 
 
 def _scatter_cycles(plan: scatter.Plan, batch: int) -> float:
     windows, channels, lanes = plan.windows, plan.channels, current_cpu().lanes
-    vectors = batch * math.prod(windows.output_size) * plan.padded_floats / lanes
-    copied = (
-        batch * math.prod(windows.input_size) * channels.groups * cdiv(channels.cover.total, lanes)
-    )
-    return (
-        (vectors * (channels.depth + 6) / 2 * 1.1 + 4 * copied)
-        * plans.KNOBS.get("direct", 1)
-        * plans.KNOBS.get("scatter", 1)
-    )
+    added = math.prod(windows.output_size) * plan.padded_floats / lanes
+    copied = math.prod(windows.input_size) * channels.groups * cdiv(channels.cover.total, lanes)
+    return batch * (added * (channels.depth + 6) / 2 * 1.1 + 4 * copied)
 
 
 def _may_use_winograd(conv: Convolution, channels: Channels) -> bool:
@@ -55,9 +48,9 @@ def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, re
     channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
     packed = pack_kernel(kernel, channels)
     if _may_use_winograd(conv, channels):
-        fast = plans.plan_forward(windows, len(x), channels, transposed=False)
-        if fast and fast[0] < _direct_cycles(windows, len(x), channels):
-            return forward.convolve(x, packed, bias, fast[1], relu=relu)
+        cycles = _direct_cycles(windows, len(x), channels)
+        if plan := plans.plan_forward(windows, len(x), channels, transposed=False, beat=cycles):
+            return forward.convolve(x, packed, bias, plan, relu=relu)
     return direct.convolve(x, packed, bias, windows, channels, relu=relu)
 
 
@@ -74,10 +67,10 @@ def input_gradient(
     if windows.stride == (1, 1):
         mirrored = _direct_cycles(windows.mirrored(), batch, channels)
     if _may_use_winograd(conv, channels):
-        fast = plans.plan_forward(windows, batch, channels, transposed=True)
-        if fast and fast[0] < min(scattered, mirrored):
+        cycles = min(scattered, mirrored)
+        if plan := plans.plan_forward(windows, batch, channels, transposed=True, beat=cycles):
             packed = pack_kernel(kernel, channels, transpose=True)
-            return forward.convolve(dy, packed, bias, fast[1], relu=relu)
+            return forward.convolve(dy, packed, bias, plan, relu=relu)
     if scattered < mirrored:
         return scatter.scatter(dy, kernel, bias, spread, relu=relu)
     packed = pack_kernel(kernel, channels, transpose=True)
@@ -92,7 +85,7 @@ def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     else:
         channels = Channels.of(x.shape[3], outputs, conv.groups)
     if _may_use_winograd(conv, channels):
-        fast = plans.plan_gradient(windows, len(x), channels)
-        if fast and fast[0] < _direct_cycles(windows, len(x), channels):
-            return gradient.kernel_gradient(x, dy, fast[1])
+        cycles = _direct_cycles(windows, len(x), channels)
+        if plan := plans.plan_gradient(windows, len(x), channels, beat=cycles):
+            return gradient.kernel_gradient(x, dy, plan)
     return direct_gradient.kernel_gradient(x, dy, windows, channels).reshape(shape)

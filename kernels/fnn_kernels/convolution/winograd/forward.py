@@ -206,13 +206,15 @@ class _Step:
 
         @loop(plan.input_planes.shape[0])
         def _(plane: Index) -> None:
+            plane_ref = self.inputs_ref.at[index, plane]
+
             @loop(divide(self.tiles + (height - 1), height))
             def _(tile: Index) -> None:
                 top = tile * height
                 left = top * chunk.size + repeated
                 total = matmul.product(
                     chunk.fresh(index),
-                    lambda k: self.inputs_ref[index, plane, pl.ds(left + k, height, chunk.size)],
+                    lambda k: plane_ref[pl.ds(left + k, height, chunk.size)],
                     lambda k: kernel_ref[plane, pl.ds((repeated + k) * width, width)],
                     jnp.zeros((height, width)),
                 )

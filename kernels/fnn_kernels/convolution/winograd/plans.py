@@ -1,8 +1,13 @@
-"""Chooses the Winograd algorithm and the blocking for a convolution, by estimated time."""
+"""Chooses the Winograd algorithm and the blocking for a convolution, by estimated time.
+
+Times are in cycles, on one core that starts two vector multiply-adds a cycle. The algorithm depends
+on the shape alone. The blocking may depend on the cores too, where it changes no sum.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fnn_kernels import matmul
 from fnn_kernels.compiler import current_cpu
@@ -14,150 +19,160 @@ from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.loops import Cover, cdiv, even_size, round_up, steps_for
 from fnn_kernels.sums import count_parts
 
-Pair = tuple[Algorithm, Algorithm]
-KNOBS = {}
-
-_MOST_POINTS = 8  # With sums of at most 64 channels, this rounds to about 3e-6.
-_CHUNK_CHANNELS = 64
-_MANY_TILES = 128
+_MOST_POINTS = 8  # With sums of at most 64 terms in registers, this rounds to about 3e-6.
+_REGISTER_SUM = 64
 _MOST_PRODUCTS = 14  # Along one axis: a line of them must nearly fit in registers.
+_SWEEP_CHANNELS, _GRADIENT_CHANNELS = 64, 128
+_MANY_TILES = 128  # So many repay transforming the kernel for them alone.
+_PART_TILES = 256  # So many repay writing a partial sum and reading it back.
+# In second-level caches: what the next level surely holds, and what it may.
+_NEAR, _FAR = 8, 32
+
+
+class _Job(NamedTuple):
+    """One way to tile a pass."""
+
+    algorithms: tuple[Algorithm, Algorithm]
+    batch: int
+    channels: Channels
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * math.prod(each.tiles for each in self.algorithms)
+
+    @property
+    def planes(self) -> int:
+        return math.prod(each.products for each in self.algorithms)
+
+    @property
+    def input_vectors(self) -> int:
+        return cdiv(self.channels.depth, current_cpu().lanes)
+
+    @property
+    def output_vectors(self) -> int:
+        return self.channels.cover.blocks * cdiv(self.channels.width, current_cpu().lanes)
+
+    @property
+    def kernel_caches(self) -> float:
+        """The size of the transformed kernel, in second-level caches."""
+        floats = self.planes * self.channels.depth * self.channels.written
+        return floats / current_cpu().cache_floats
+
+    def transform_cycles(self, matrix: str, *, transposed: bool = False) -> float:
+        """For one vector of channels: each value is stored after either pass."""
+        down, across = (getattr(each.matrices, matrix) for each in self.algorithms)
+        longest = max(each.products for each in self.algorithms)
+        return sum(down.shape) * across.shape[transposed] * (1 + longest / 10)
+
+    def _cycles(self, multiply: float, per_tile: float, per_weight: float) -> float:
+        weights = self.channels.depth * self.output_vectors
+        return self.channels.groups * (weights * (multiply + per_weight) + self.tiles * per_tile)
+
+    def forward_cycles(self) -> float:
+        height = matmul.tile_rows(self.channels.width, self.tiles)
+        slots = cdiv(self.tiles, height) * max(height, 4)
+        pixels = math.prod(each.inputs for each in self.algorithms)
+        per_input = self.transform_cycles("data") + pixels / 2
+        per_output = self.transform_cycles("output") + self.planes / 2
+        per_weight = self.transform_cycles("filter") + self.planes
+        if weights_are_frozen():  # They need only be read, though perhaps from main memory.
+            per_weight = self.planes * (5 if self.kernel_caches > _FAR else 0.5)
+        return self._cycles(
+            slots * self.planes / 2 * (1 + 5 / self.channels.depth),
+            self.input_vectors * per_input + self.output_vectors * per_output + 4 * pixels + 100,
+            per_weight,
+        )
+
+    def gradient_cycles(self) -> float:
+        depth, outputs = self.channels.depth, self.channels.cover.total
+        slots = round_up(depth, matmul.tile_rows(self.channels.width, depth))
+        per_input = self.transform_cycles("data") * cdiv(outputs, _GRADIENT_CHANNELS)
+        per_output = self.transform_cycles("output", transposed=True) * cdiv(
+            depth, _GRADIENT_CHANNELS
+        )
+        return self._cycles(
+            (self.tiles + 5) * self.planes / 2 * 1.1 * slots / depth,
+            self.input_vectors * per_input + self.output_vectors * per_output + 150,
+            self.transform_cycles("filter", transposed=True) + 2 * self.planes,
+        )
 
 
 def _axis_algorithms(axis: Axis, transposed: bool) -> Iterator[Algorithm]:
-    if axis.dilation > 1 and axis.stride > 1:
+    if min(axis.dilation, axis.stride) > 1 or max(axis.taps, axis.stride) > _MOST_PRODUCTS:
         return
-    points = KNOBS.get("points", _MOST_POINTS)
-    for windows in range(1, points) if axis.taps > 1 else [1]:
-        if windows > 1 and KNOBS.get("m", windows) != windows:
-            continue
-        algorithm = Algorithm(axis, windows, points, transposed)
+    for windows in range(1, _MOST_POINTS) if axis.taps > 1 else [1]:
+        algorithm = Algorithm(axis, windows, _MOST_POINTS, transposed)
         if max(algorithm.products, algorithm.inputs, algorithm.outputs) <= _MOST_PRODUCTS:
             yield algorithm
 
 
-def _pairs(windows: Windows, transposed: bool) -> list[Pair]:
-    if max(axis.taps + axis.stride for axis in windows) > 2 * _MOST_PRODUCTS:
-        return []
+def _jobs(windows: Windows, batch: int, channels: Channels, transposed: bool) -> list[_Job]:
     rows, columns = (_axis_algorithms(axis, transposed) for axis in windows)
     return [
-        pair for pair in itertools.product(rows, columns) if pair[0].windows * pair[1].windows > 1
+        _Job((down, across), batch, channels)
+        for down, across in itertools.product(rows, columns)
+        if down.windows * across.windows > 1
     ]
 
 
-def _transform_cycles(pair: Pair, before: str, after: str) -> float:
-    """For one vector of channels: each value is stored after either pass."""
-    down, across = pair
-    size = {"taps": lambda a: a.axis.taps}
-    rows = size.get(before, lambda a: getattr(a, before))(down)
-    results = [size.get(after, lambda a: getattr(a, after))(a) for a in (down, across)]
-    longest = max(down.products, across.products)
-    return (rows + results[0]) * results[1] * (1 + longest / 10)
-
-
-def _sizes(pair: Pair, batch: int, channels: Channels) -> tuple[int, int, int, int]:
-    lanes = current_cpu().lanes
-    tiles, planes = batch * pair[0].tiles * pair[1].tiles, pair[0].products * pair[1].products
-    return (
-        tiles,
-        planes,
-        cdiv(channels.depth, lanes),
-        channels.cover.blocks * cdiv(channels.width, lanes),
-    )
-
-
-def _forward_cycles(pair: Pair, batch: int, channels: Channels) -> float:
-    tiles, planes, inputs, outputs = _sizes(pair, batch, channels)
-    height = matmul.tile_rows(channels.width, tiles)
-    multiply = cdiv(tiles, height) * max(height, 4) * planes * outputs * (channels.depth + 5) / 2
-    pixels = pair[0].inputs * pair[1].inputs
-    per_tile = (
-        inputs * (_transform_cycles(pair, "inputs", "products") + pixels / 2)
-        + outputs * (_transform_cycles(pair, "products", "outputs") + planes / 2)
-        + 100
-        + 4 * pixels
-    )
-    per_weight = _transform_cycles(pair, "taps", "products") + planes
-    if weights_are_frozen():  # They need only be read, though perhaps from main memory.
-        far = planes * channels.depth * channels.written > 32 * current_cpu().cache_floats
-        per_weight = planes * (KNOBS.get("far", 5) if far else 0.5)
-    return channels.groups * (multiply + tiles * per_tile + channels.depth * outputs * per_weight)
-
-
 def plan_forward(
-    windows: Windows, batch: int, channels: Channels, *, transposed: bool
-) -> tuple[float, forward.Plan] | None:
-    """The estimated cycles and the plan, if any algorithm applies."""
-    pairs = _pairs(windows, transposed)
-    if not pairs:
+    windows: Windows, batch: int, channels: Channels, *, transposed: bool, beat: float = math.inf
+) -> forward.Plan | None:
+    """The best plan for the output or the input's gradient, if any takes under ``beat`` cycles."""
+    job = min(_jobs(windows, batch, channels, transposed), key=_Job.forward_cycles, default=None)
+    if job is None or job.forward_cycles() >= beat:
         return None
-    cycles, pair = min((_forward_cycles(pair, batch, channels), pair) for pair in pairs)
-    cpu, panels = current_cpu(), channels.cover.blocks
-    tiles, planes, _, _ = _sizes(pair, batch, channels)
-    chunk = Cover.of(channels.depth, KNOBS.get("chunk", _CHUNK_CHANNELS), cpu.lanes)
-    transformed = planes * channels.depth * channels.written
-    in_advance = (
-        weights_are_frozen()
-        or (tiles > _MANY_TILES and transformed < 32 * cpu.cache_floats)
-        or transformed < cpu.cache_floats * KNOBS.get("small", 1)
-    )
-    in_advance = KNOBS.get("adv", in_advance)
-    height = matmul.tile_rows(channels.width, tiles if tiles <= _MANY_TILES else None)
+    cpu, panels, caches = current_cpu(), channels.cover.blocks, job.kernel_caches
+    many = job.tiles > _MANY_TILES
+    worth = _FAR if many else _NEAR if job.tiles > _MANY_TILES / 4 else 1
+    in_advance = weights_are_frozen() or caches < worth
+    height = matmul.tile_rows(channels.width, None if many else job.tiles)
 
     # Each block of tiles reads or transforms the whole kernel. Where that comes from a nearby
     # cache, small blocks keep the planes there too.
-    if in_advance and transformed < KNOBS.get("near", 8) * cpu.cache_floats:
-        most = KNOBS.get("tiles", 2) * height
-    else:
-        most = min(_MANY_TILES, max(32 * cpu.cache_floats // (planes * channels.depth), 4 * height))
-    tile_blocks = Cover.of(tiles, most, height)
-    steps = tile_blocks.blocks * channels.groups
-    wanted = min(steps_for(2 * cycles), cpu.cores)
+    fitting = _FAR * cpu.cache_floats // (job.planes * channels.depth)
+    most = (
+        2 * height if in_advance and caches < _NEAR else min(_MANY_TILES, max(fitting, 4 * height))
+    )
+    tiles = Cover.of(job.tiles, min(most, job.tiles / cdiv(cpu.cores, panels)), height)
+
     # Cutting the panels repeats the input's transform, so do it only to even out the cores' work.
-    cuts = 1 if steps >= 4 * wanted else wanted // math.gcd(steps, wanted)
-    block = Cover.of(panels, panels / cuts)
-    sweep = even_size(block.size, KNOBS.get("sweep", 64) / channels.width)
-    return cycles, forward.Plan(
-        pair, channels, tile_blocks, height, chunk, block, sweep, in_advance
+    steps, cores = (
+        tiles.blocks * channels.groups,
+        min(steps_for(2 * job.forward_cycles()), cpu.cores),
     )
-
-
-def _gradient_cycles(pair: Pair, batch: int, channels: Channels) -> float:
-    tiles, planes, inputs, outputs = _sizes(pair, batch, channels)
-    rows = round_up(channels.depth, matmul.tile_rows(channels.width, channels.depth))
-    multiply = (tiles + 5) * planes * outputs * rows / 2 * 1.1
-    per_tile = (
-        inputs * _transform_cycles(pair, "inputs", "products") * cdiv(channels.cover.total, 128)
-        + outputs * _transform_cycles(pair, "outputs", "products") * cdiv(channels.depth, 128)
-        + 150
-    )
-    per_weight = _transform_cycles(pair, "products", "taps") + 2 * planes
-    return channels.groups * (multiply + tiles * per_tile + channels.depth * outputs * per_weight)
+    cuts = 1 if steps >= 4 * cores else cores // math.gcd(steps, cores)
+    block = Cover(panels, cdiv(panels, cuts))
+    sweep = even_size(block.size, _SWEEP_CHANNELS / channels.width)
+    chunk = Cover.of(channels.depth, _REGISTER_SUM, cpu.lanes)
+    return forward.Plan(job.algorithms, channels, tiles, height, chunk, block, sweep, in_advance)
 
 
 def plan_gradient(
-    windows: Windows, batch: int, channels: Channels
-) -> tuple[float, gradient.Plan] | None:
-    """The estimated cycles and the plan, if any algorithm applies."""
-    pairs = _pairs(windows, transposed=False)
-    if not pairs:
+    windows: Windows, batch: int, channels: Channels, *, beat: float = math.inf
+) -> gradient.Plan | None:
+    """The best plan for the kernel's gradient, if any takes under ``beat`` cycles."""
+    job = min(_jobs(windows, batch, channels, False), key=_Job.gradient_cycles, default=None)
+    if job is None or job.gradient_cycles() >= beat:
         return None
-    cycles, pair = min((_gradient_cycles(pair, batch, channels), pair) for pair in pairs)
     cpu, panels = current_cpu(), channels.cover.blocks
-    tiles = _sizes(pair, batch, channels)[0]
-    parts = count_parts(
-        tiles // KNOBS.get("part", 256), windows.taps * channels.depth * channels.written
-    )
-    tile_blocks = Cover(tiles, even_size(cdiv(tiles, parts), KNOBS.get("gtiles", 64)))
+    parts = count_parts(job.tiles // _PART_TILES, windows.taps * channels.depth * channels.written)
+    tiles = Cover(job.tiles, even_size(cdiv(job.tiles, parts), _REGISTER_SUM))
+    parts = min(parts, tiles.blocks)
 
-    chunk = Cover.of(channels.depth, KNOBS.get("gchunk", 128), cpu.lanes)
-    block = Cover.of(panels, KNOBS.get("gblock", 128) / channels.width)
-    wanted = min(steps_for(2 * cycles), cpu.cores)
-    while parts * channels.groups * chunk.blocks * block.blocks < wanted:
+    chunk = Cover.of(channels.depth, _GRADIENT_CHANNELS, cpu.lanes)
+    block = Cover.of(panels, _GRADIENT_CHANNELS / channels.width)
+    cores = min(steps_for(2 * job.gradient_cycles()), cpu.cores)
+
+    def keeps_cores_busy() -> bool:
+        steps = parts * channels.groups * chunk.blocks * block.blocks
+        return steps >= 0.85 * round_up(steps, cores)
+
+    # Halve the longer side of a step's share of the kernel, which repeats the fewest transforms.
+    while not keeps_cores_busy() and (block.size > 1 or chunk.size > cpu.lanes):
         if block.size > 1 and block.size * channels.width >= chunk.size:
             block = Cover.of(panels, cdiv(block.size, 2))
-        elif chunk.size > cpu.lanes:
-            chunk = Cover.of(channels.depth, chunk.size / 2, cpu.lanes)
         else:
-            break
-    height = KNOBS.get("gheight", matmul.tile_rows(channels.width, chunk.size))
-    return cycles, gradient.Plan(pair, channels, tile_blocks, parts, chunk, height, block)
+            chunk = Cover.of(channels.depth, round_up(chunk.size // 2, cpu.lanes), cpu.lanes)
+    height = matmul.tile_rows(channels.width, chunk.size)
+    return gradient.Plan(job.algorithms, channels, tiles, parts, chunk, height, block)

@@ -12,13 +12,12 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.loops import (
-    LINE_FLOATS,
     Cover,
     Index,
     Ref,
-    cdiv,
     loop,
     minimum,
+    odd_lines,
     unravel,
 )
 
@@ -133,9 +132,7 @@ class Planes(NamedTuple):
 
     @classmethod
     def of(cls, algorithms: Sequence[Algorithm], floats: int) -> "Planes":
-        # An odd number of cache lines, so that the planes fall in different cache sets.
-        pitch = (cdiv(floats, LINE_FLOATS) | 1) * LINE_FLOATS
-        return cls(algorithms[0].products, algorithms[1].products, pitch)
+        return cls(algorithms[0].products, algorithms[1].products, odd_lines(floats))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,0 +1,123 @@
+"""The FFI runtime, the disk cache and the generated code."""
+
+import ctypes
+import re
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fnn_kernels import matmul, sums
+from fnn_kernels.compiler import TILE_SETS, cache, codegen, cpu_call, ffi_header, prefetch, use_cpu
+from fnn_kernels.compiler.program import Program
+from fnn_kernels.loops import floats
+from jax.experimental import pallas as pl
+
+
+def scaled(factor, steps=16):
+    def kernel(x_ref, y_ref, scratch_ref):
+        step = pl.program_id(0)
+        prefetch(x_ref, (step + 1, 0))
+        scratch_ref[...] = x_ref[step]
+        y_ref[step] = scratch_ref[...] * factor
+
+    return cpu_call(kernel, floats(steps, 8), grid=steps, scratch_shapes=[(8,)])
+
+
+@pytest.mark.skipif(ctypes.sizeof(ctypes.c_void_p) != 8, reason="offsets are for 64 bits")
+def test_the_header_parser_finds_what_a_c_compiler_would():
+    assert ffi_header.version() >= (0, 3)
+    assert ffi_header.offset("CallFrame.args.args") == 72
+    assert ffi_header.offset("CallFrame.rets.rets") == 112
+    assert ffi_header.offset("Buffer.data") == 24
+    assert ffi_header.offset("Api.XLA_FFI_ThreadPool_Schedule") == 136
+    with pytest.raises(RuntimeError, match=r"has no Buffer\.colour"):
+        ffi_header.offset("Buffer.colour")
+
+
+def test_threads_compile_and_call_at_once():
+    x = np.arange(128, dtype=np.float32).reshape(16, 8)
+
+    def work(thread):
+        function = jax.jit(scaled(thread // 2))
+        return all(np.array_equal(function(x), x * (thread // 2)) for _ in range(200))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_million_calls_leak_nothing():
+    negate = scaled(-1, steps=2)
+    repeat = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, lambda _, x: negate(x), x))
+    repeat(jnp.ones((2, 8)), 1000).block_until_ready()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    assert (repeat(jnp.ones((2, 8)), 10**6 + 1) == -1).all()
+    fresh_pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    assert fresh_pages < 30_000  # Leaking each call's job would touch 130,000.
+
+
+def test_scratch_that_cannot_be_had_is_an_error(monkeypatch, tmp_path):
+    def kernel(y_ref):
+        y_ref[...] = jnp.zeros(8)
+
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Program, "scratch_offsets", lambda _: [2**60])
+    with pytest.raises(Exception, match="could not allocate its working memory"):
+        cpu_call(kernel, floats(8))().block_until_ready()
+
+
+def test_the_cache_rebuilds_damage_and_survives_a_bad_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    assert cache.fetch("key", lambda: b"first") == b"first"
+    assert cache.fetch("key", lambda: b"second") == b"first"
+    (entry,) = tmp_path.iterdir()
+    for damaged in (entry.read_bytes()[:-1], b""):
+        entry.write_bytes(damaged)
+        assert cache.fetch("key", lambda: b"rebuilt") == b"rebuilt"
+    assert cache.fetch("key", lambda: b"again") == b"rebuilt"
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen, "identity", lambda: "another processor")
+        assert cache.fetch("key", lambda: b"theirs") == b"theirs"
+    monkeypatch.setenv("FNN_CACHE_DIR", str(entry / "below a file"))
+    assert cache.fetch("key", lambda: b"uncached") == b"uncached"
+
+
+def test_only_the_package_s_own_kernels_skip_tracing():
+    ours = [cache.fingerprint(partial(sums.column_sums, option)) for option in (1, 1.0, True, 1)]
+    assert len(set(ours)) == 3
+    assert None not in ours
+    assert cache.fingerprint(scaled) is None
+    assert cache.fingerprint(partial(sums.column_sums, lambda: 0)) is None
+
+
+TARGETS = {
+    "avx2": (codegen.Target("x86_64-unknown-linux-gnu", "haswell"), r"vfmadd", r"%r[sb]p\)"),
+    "avx512": (
+        codegen.Target("x86_64-unknown-linux-gnu", "skylake-avx512"),
+        r"vfmadd.*zmm",
+        r"%r[sb]p\)",
+    ),
+    "neon": (codegen.Target("aarch64-unknown-linux-gnu", "neoverse-n1"), r"fmla", r"\[sp"),
+    "portable": (codegen.Target("x86_64-unknown-linux-gnu", "x86-64"), r"mulps", r"%r[sb]p\)"),
+}
+
+
+@pytest.mark.parametrize("name", TILE_SETS)
+def test_no_register_tile_spills(name):
+    def kernel(a_ref, b_ref, c_ref):
+        zeros = jnp.zeros(c_ref.shape)
+        c_ref[...] = matmul.product(256, lambda k: a_ref[:, k], lambda k: b_ref[k], zeros)
+
+    cpu, (target, multiply, stack) = TILE_SETS[name], TARGETS[name]
+    for vectors, rows in enumerate(cpu.tile_rows, 1):
+        width = vectors * cpu.lanes
+        with use_cpu(cpu):
+            traced = jax.make_jaxpr(cpu_call(kernel, floats(rows, width)))
+            (call,) = traced(floats(rows, 256), floats(256, width)).eqns
+        listing = codegen.assembly(call.params["program"].module_ir(), target)
+        (body,) = re.findall(r"(?s)^(\.LBB0_\d+):(.*?)\s\1$", listing, re.MULTILINE)
+        assert len(re.findall(multiply, body[1])) == 4 * rows * vectors
+        assert not re.search(stack, body[1]), (rows, vectors)
