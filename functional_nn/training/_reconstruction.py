@@ -40,18 +40,19 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
     ) -> dict[str, Measure]:
-        x, axes = self.inputs.normalize(batch["x"]), tuple(range(1, batch["x"].ndim))
+        x = self.inputs.normalize(batch["x"])
         is_variational = isinstance(model, VAE)
         codes, divergence = model.sample_codes(x) if is_variational else (model.encode(x), 0.0)
-        decoded = model.decode(codes)
+        # XLA vectorises along the last axis, which in an image is only its channels.
+        decoded = model.decode(codes).reshape(len(x), -1)
         if self.inputs.pixels:
-            target = batch["x"] / 255
+            target = batch["x"].reshape(decoded.shape) / 255
             losses = jax.nn.softplus(decoded) - target * decoded
             errors = jnp.square(ops.sigmoid(decoded) - target)
         else:
-            errors = jnp.square(decoded - x)
+            errors = jnp.square(decoded - x.reshape(decoded.shape))
             losses = errors / 2
-        measures = {"loss": losses.sum(axes) + divergence, "mse": errors.mean(axes)}
+        measures = {"loss": losses.sum(axis=1) + divergence, "mse": errors.mean(axis=1)}
         if is_variational:
             measures["kl"] = divergence
         return measures
