@@ -61,7 +61,7 @@ def fold_tree(
             It is evaluated on every node at once.
         width: How many ready nodes to evaluate together. By default up to 32.
         vectorized: Whether ``combine`` and ``leaf`` take a leading axis of nodes themselves.
-            That is faster for layers, whose weight gradients ``vmap`` forms node by node.
+            Otherwise they go through ``vmap``, where most weight gradients form node by node.
 
     Returns:
         The states, each array ``[..., nodes, ...]``.
