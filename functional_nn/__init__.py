@@ -4,14 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fnn_kernels.freezing import freeze
-
     from functional_nn import debug, kann, layers, models, ops
     from functional_nn._accelerate import accelerate
+    from functional_nn._freeze import freeze
 
 __all__ = ["accelerate", "debug", "freeze", "kann", "layers", "models", "ops"]
 
-_FUNCTIONS = {"accelerate": "functional_nn._accelerate", "freeze": "fnn_kernels.freezing"}
+_FUNCTIONS = {"accelerate": "functional_nn._accelerate", "freeze": "functional_nn._freeze"}
 
 
 def __getattr__(name: str) -> Any:

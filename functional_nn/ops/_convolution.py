@@ -1,23 +1,16 @@
-"""Convolution and transposed convolution.
-
-The three cores are the three partial derivatives of one trilinear form, so each one's gradient
-rule is the other two, and derivatives of any order stay on the kernels.
-"""
+"""Convolution and transposed convolution."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels import bias as bias_kernels
-from fnn_kernels import convolution
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.geometry import Axis, Convolution
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_choice, check_rank, check_shape
-from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._convolution_rules import Pass, convolve
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._windows import (
     Padding,
@@ -31,7 +24,6 @@ from functional_nn.ops._windows import (
 )
 
 Precision = str | lax.Precision | None
-_Saved = tuple[Array, Array, Array | None]
 
 
 @windowed
@@ -48,10 +40,11 @@ def conv2d(
     precision: Precision = None,
     implementation: Implementation = None,
 ) -> Array:
-    """Cross-correlation: ``y[n, i, j, k] = sum(x[n, i*s + a*d, j*s + b*d, c] * kernel[a, b, c, k])``.
+    """Cross-correlates images with a kernel, which is not flipped.
 
-    The gradient of ``x`` is the transposed convolution of ``dy``, that of ``kernel`` correlates
-    ``x`` with ``dy``, and that of ``bias`` sums ``dy``.
+    ``y[n, i, j, k] = sum(x[n, i*s + a*d, j*s + b*d, c] * kernel[a, b, c, k])``, for stride ``s``
+    and dilation ``d``. The gradient of ``x`` is the transposed convolution of ``dy``, that of
+    ``kernel`` correlates ``x`` with ``dy``, and that of ``bias`` sums ``dy``.
 
     Args:
         x: ``[batch, height, width, channels]``.
@@ -74,7 +67,7 @@ def conv2d(
         [4.0, 4.0, 4.0, 4.0]
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _convolve("conv2d", 2, False, x, kernel, bias, *options)
+    return _checked_convolution("conv2d", 2, False, x, kernel, bias, *options)
 
 
 @windowed
@@ -97,7 +90,7 @@ def conv1d(
     channels]``. The options and the gradients are those of ``conv2d``.
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _convolve("conv1d", 1, False, x, kernel, bias, *options)
+    return _checked_convolution("conv1d", 1, False, x, kernel, bias, *options)
 
 
 @windowed
@@ -126,7 +119,7 @@ def conv_transpose2d(
         (1, 8, 8, 2)
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _convolve("conv_transpose2d", 2, True, x, kernel, bias, *options)
+    return _checked_convolution("conv_transpose2d", 2, True, x, kernel, bias, *options)
 
 
 @windowed
@@ -148,7 +141,7 @@ def conv_transpose1d(
     Shapes are those of ``conv1d``; the options and the gradients are those of ``conv_transpose2d``.
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _convolve("conv_transpose1d", 1, True, x, kernel, bias, *options)
+    return _checked_convolution("conv_transpose1d", 1, True, x, kernel, bias, *options)
 
 
 def is_exact(op: str, precision: Precision) -> bool:
@@ -157,11 +150,11 @@ def is_exact(op: str, precision: Precision) -> bool:
         name = precision.name.lower() if isinstance(precision, lax.Precision) else precision
         check_choice(op, name, ("default", "high", "highest", "float32"), "precision")
     else:
-        name = jax.config.jax_default_matmul_precision
+        name = jax.default_matmul_precision.value
     return name in ("highest", "float32", "F32_F32_F32")
 
 
-def _convolve(
+def _checked_convolution(
     op: str,
     rank: int,
     transposed: bool,
@@ -189,15 +182,14 @@ def _convolve(
         kernel = transpose_kernel(kernel, groups)
     conv = Convolution(windows, groups, is_exact(op, precision))
     relu = activation == "relu"
-    core = input_gradient if transposed else output
-    y = core(conv, implementation, relu, x, kernel, bias)
+    y = convolve(Pass(conv, transposed, relu, implementation), x, kernel, bias)
     y = y if relu else activate(y)
     return y[:, 0] if rank == 1 else y
 
 
 def _checked_operands(
     op: str, rank: int, x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, groups: int
-) -> _Saved:
+) -> tuple[Array, Array, Array | None]:
     x, kernel = as_floating(op, x), as_floating(op, kernel, "kernel")
     check_rank(op, x, rank + 2, layout=spatial_layout(rank))
     check_rank(op, kernel, rank + 2, "kernel", "[*window, channels / groups, output channels]")
@@ -256,111 +248,3 @@ def transpose_kernel(kernel: Array, groups: int) -> Array:
     height, width, inputs, outputs = kernel.shape
     split = kernel[::-1, ::-1].reshape(height, width, inputs, groups, outputs // groups)
     return split.transpose(0, 1, 4, 3, 2).reshape(height, width, outputs // groups, groups * inputs)
-
-
-def _finish_bwd(implementation: Implementation, y: Array | None, dy: Array) -> tuple[Array, Array]:
-    """The cotangents of the sum and of the bias. ``y`` is given where ReLU made it."""
-    if y is None:
-        return dy, bias_kernels.bias_gradient(dy, implementation=implementation)
-    return bias_kernels.relu_gradient(dy, lax.stop_gradient(y), implementation=implementation)
-
-
-@partial(differentiable, static=(0, 1, 2))
-def output(
-    conv: Convolution,
-    implementation: Implementation,
-    relu: bool,
-    x: Array,
-    kernel: Array,
-    bias: Array | None,
-) -> Array:
-    """The convolution of ``x``."""
-    return convolution.output(x, kernel, bias, conv=conv, relu=relu, implementation=implementation)
-
-
-def _output_fwd(
-    conv: Convolution,
-    implementation: Implementation,
-    relu: bool,
-    x: Array,
-    kernel: Array,
-    bias: Array | None,
-) -> tuple[Array, _Saved]:
-    y = output(conv, implementation, relu, x, kernel, bias)
-    return y, (x, kernel, y if relu else None)
-
-
-def _output_bwd(
-    conv: Convolution, implementation: Implementation, relu: bool, saved: _Saved, dy: Array
-) -> tuple[Array, Array, Array]:
-    x, kernel, y = saved
-    dy, dbias = _finish_bwd(implementation, y, dy)
-    dx = input_gradient(conv, implementation, False, dy, kernel, None)
-    return dx, kernel_gradient(conv, implementation, x, dy), dbias
-
-
-output.defvjp(_output_fwd, _output_bwd)
-
-
-@partial(differentiable, static=(0, 1, 2))
-def input_gradient(
-    conv: Convolution,
-    implementation: Implementation,
-    relu: bool,
-    dy: Array,
-    kernel: Array,
-    bias: Array | None,
-) -> Array:
-    """The cotangent of a convolution's input, which is also a transposed convolution."""
-    return convolution.input_gradient(
-        dy, kernel, bias, conv=conv, relu=relu, implementation=implementation
-    )
-
-
-def _input_gradient_fwd(
-    conv: Convolution,
-    implementation: Implementation,
-    relu: bool,
-    dy: Array,
-    kernel: Array,
-    bias: Array | None,
-) -> tuple[Array, _Saved]:
-    dx = input_gradient(conv, implementation, relu, dy, kernel, bias)
-    return dx, (dy, kernel, dx if relu else None)
-
-
-def _input_gradient_bwd(
-    conv: Convolution, implementation: Implementation, relu: bool, saved: _Saved, ddx: Array
-) -> tuple[Array, Array, Array]:
-    dy, kernel, dx = saved
-    ddx, dbias = _finish_bwd(implementation, dx, ddx)
-    ddy = output(conv, implementation, False, ddx, kernel, None)
-    return ddy, kernel_gradient(conv, implementation, ddx, dy), dbias
-
-
-input_gradient.defvjp(_input_gradient_fwd, _input_gradient_bwd)
-
-
-@partial(differentiable, static=(0, 1))
-def kernel_gradient(
-    conv: Convolution, implementation: Implementation, x: Array, dy: Array
-) -> Array:
-    """The cotangent of a convolution's kernel."""
-    return convolution.kernel_gradient(x, dy, conv=conv, implementation=implementation)
-
-
-def _kernel_gradient_fwd(
-    conv: Convolution, implementation: Implementation, x: Array, dy: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    return kernel_gradient(conv, implementation, x, dy), (x, dy)
-
-
-def _kernel_gradient_bwd(
-    conv: Convolution, implementation: Implementation, saved: tuple[Array, Array], ddkernel: Array
-) -> tuple[Array, Array]:
-    x, dy = saved
-    dx = input_gradient(conv, implementation, False, dy, ddkernel, None)
-    return dx, output(conv, implementation, False, x, ddkernel, None)
-
-
-kernel_gradient.defvjp(_kernel_gradient_fwd, _kernel_gradient_bwd)

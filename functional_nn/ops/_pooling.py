@@ -111,7 +111,7 @@ def avg_pool1d(
 
 @compiled
 def global_avg_pool(x: ArrayLike, *, implementation: Implementation = None) -> Array:
-    """The mean over the spatial axes, from ``[batch, *spatial, channels]`` to ``[batch, channels]``.
+    """The mean over space, from ``[batch, *spatial, channels]`` to ``[batch, channels]``.
 
     Each position's gradient is ``dy`` over the number of positions. There may be one spatial axis
     or two.

@@ -4,10 +4,12 @@ The choice waits until lowering, the first moment at which the platform, the dev
 the program is being exported are all known.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import jax
@@ -25,6 +27,23 @@ Axes = tuple[int | None, ...]
 
 _HALF = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _NATIVE = (jnp.dtype(jnp.float32), jnp.dtype(jnp.int32), jnp.dtype(jnp.uint32))
+
+_frozen: ContextVar[bool] = ContextVar("frozen", default=False)
+
+
+def weights_are_frozen() -> bool:
+    """Whether a kernel may count any preparation of its weights as free."""
+    return _frozen.get()
+
+
+@contextlib.contextmanager
+def frozen_weights() -> Iterator[None]:
+    """Tells the kernels traced inside that their calls on weights alone will be run only once."""
+    token = _frozen.set(True)
+    try:
+        yield
+    finally:
+        _frozen.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,7 +53,7 @@ def even_size(total: int, limit: float, multiple: int = 1) -> int:
 
 
 def steps_for(instructions: float) -> int:
-    """How many grid steps so much work deserves. It depends on the cores, so must not split a sum."""
+    """The grid steps that so much work deserves. It varies with the cores: never split a sum so."""
     most = _STEPS_PER_CORE * current_cpu().cores
     return max(1, min(int(instructions / _STEP_INSTRUCTIONS), most))
 

@@ -47,7 +47,7 @@ def product(
     row: Callable[[Index], Array],
     total: Array,
 ) -> Array:
-    """Adds the outer products of ``column(k)`` and ``row(k)`` to ``total``, for each ``k`` in order.
+    """Adds the outer product of ``column(k)`` and ``row(k)`` to ``total``, for each ``k``.
 
     Args:
         depth: The length of the sum.
@@ -66,7 +66,7 @@ def product(
 
 
 def accumulate(ref: Ref, start: Index, tile: Array, is_first: Any) -> None:
-    """Adds a tile to a flat ref, row after row from ``start``, or stores it there if it is first."""
+    """Adds a tile to a flat ref, row after row from ``start``; the first is just stored."""
     height, width = tile.shape
     if width % current_cpu().lanes == 0:
         pieces = [(pl.ds(start, tile.size), tile.reshape(-1))]

@@ -40,7 +40,7 @@ def _pack_kernel(
     work: Cover,
     transpose: bool,
 ) -> None:
-    blocks, _, width = packed_ref.shape
+    blocks, width = packed_ref.shape[::2]
     first = work.start(pl.program_id(0))
 
     @loop(work.size)

@@ -78,7 +78,7 @@ def cpu_call(
             outputs = cpu_call_p.bind(
                 *given.values(), program=Program(description, description.key)
             )
-        return structure.unflatten(outputs)
+        return jax.tree.unflatten(structure, outputs)
 
     return call
 

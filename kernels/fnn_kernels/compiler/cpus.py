@@ -31,7 +31,7 @@ class Cpu(NamedTuple):
 
 TILE_SETS = {
     "avx2": Cpu(lanes=8, tile_rows=(8, 6, 4), tile_vectors=2, cache_floats=128 * 1024),
-    "avx512": Cpu(lanes=16, tile_rows=(8, 8, 7, 6), tile_vectors=4, cache_floats=256 * 1024),
+    "avx512": Cpu(lanes=16, tile_rows=(8, 8, 6, 6), tile_vectors=4, cache_floats=256 * 1024),
     "neon": Cpu(lanes=4, tile_rows=(12, 8, 6, 5), tile_vectors=4, cache_floats=256 * 1024),
     # Sixteen registers and no fused multiply-add, so every product needs a spare one.
     "portable": Cpu(lanes=4, tile_rows=(8, 4), tile_vectors=2, cache_floats=64 * 1024),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from fnn_kernels.compiler.builder import Builder, Value
 from fnn_kernels.compiler.tiles import Registers, Tile, build, element_type
@@ -14,6 +14,7 @@ from fnn_kernels.compiler.tiles import Registers, Tile, build, element_type
 # Far past any register file: a larger value is a whole array that was loaded by mistake.
 MAX_TILE_REGISTERS = 256
 
+Equation = Any  # JAX's JaxprEqn, whose annotations hide its values' shapes and dtypes.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 _rules: dict[str, Callable[..., Any]] = {}
 
@@ -87,7 +88,7 @@ class Context(Registers):
         self.scalar_loads |= columns - others
         self.unused |= {v for equation in jaxpr.eqns for v in equation.outvars} - columns - others
 
-    def _emit(self, equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    def _emit(self, equation: Equation, operands: Sequence[Any]) -> Sequence[Any]:
         name = equation.primitive.name
         if name not in _rules:
             raise NotImplementedError(f"the primitive {name!r} has no lowering rule")

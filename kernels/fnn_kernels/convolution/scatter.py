@@ -125,7 +125,7 @@ def _scatter_kernel(
     plan: Plan,
     relu: bool,
 ) -> None:
-    windows, channels, block, _, boxes = plan
+    windows, channels, block, boxes = plan.windows, plan.channels, plan.block, plan.boxes
     owner = pl.program_id(0)
     group, within = unravel(owner, (channels.groups, block.blocks))
     channel = group * block.total + block.start(within)

@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from fnn_kernels.compiler.builder import I32, Value
-from fnn_kernels.compiler.lowering import Context, rule
+from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.tiles import Shape, Tile, build, packs, scalar_tile
 
 
 @rule("program_id")
-def _program_id(context: Context, equation: JaxprEqn) -> Tile:
+def _program_id(context: Context, equation: Equation) -> Tile:
     return scalar_tile(context.program_ids[equation.params["axis"]])
 
 
 @rule("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
-def _call(context: Context, equation: JaxprEqn, *operands: Any) -> list[Tile]:
+def _call(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     params = equation.params
     return context.run(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], operands)
 
@@ -53,12 +52,12 @@ class _Join:
         return [Tile(shape, phis, packs(shape)) for shape, phis in pairs]
 
 
-def _result_shapes(equation: JaxprEqn) -> list[Shape]:
+def _result_shapes(equation: Equation) -> list[Shape]:
     return [result.aval.shape for result in equation.outvars]
 
 
 @rule("cond")
-def _cond(context: Context, equation: JaxprEqn, index: Tile, *operands: Any) -> list[Tile]:
+def _cond(context: Context, equation: Equation, index: Tile, *operands: Any) -> list[Tile]:
     b, branches = context.builder, equation.params["branches"]
     blocks = [b.append_basic_block() for _ in branches]
     switch = b.switch(index.scalar, blocks[-1])
@@ -89,7 +88,7 @@ def _loop(
 
 
 @rule("while")
-def _while(context: Context, equation: JaxprEqn, *operands: Any) -> list[Tile]:
+def _while(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     params = equation.params
     split = params["cond_nconsts"]
     start = split + params["body_nconsts"]
@@ -102,7 +101,7 @@ def _while(context: Context, equation: JaxprEqn, *operands: Any) -> list[Tile]:
 
 
 @rule("scan")
-def _scan(context: Context, equation: JaxprEqn, *operands: Any) -> list[Tile]:
+def _scan(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     b, params = context.builder, equation.params
     body, length = params["jaxpr"], params["length"]
     outer = [v.aval.shape for v in (*equation.invars, *equation.outvars)]

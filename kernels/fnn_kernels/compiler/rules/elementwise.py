@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
 from fnn_kernels.compiler.builder import F32, Builder, Value
-from fnn_kernels.compiler.lowering import Context, rule
+from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.tiles import Tile, each, element_type, packs
 
 Emit = Callable[..., Value]
@@ -154,19 +153,19 @@ def operation(context: Context, name: str, dtype: Any) -> Emit:
     return functools.partial(emit, context.builder)
 
 
-def _apply(context: Context, equation: JaxprEqn, emit: Emit, *operands: Tile) -> Tile:
+def _apply(context: Context, equation: Equation, emit: Emit, *operands: Tile) -> Tile:
     shape = equation.outvars[0].aval.shape
     return Tile(shape, each(emit, *(context.spread(x, shape) for x in operands)), packs(shape))
 
 
 @rule(*{name for table in _OPERATIONS.values() for name in table})
-def _tabled(context: Context, equation: JaxprEqn, *operands: Tile) -> Tile:
+def _tabled(context: Context, equation: Equation, *operands: Tile) -> Tile:
     emit = operation(context, equation.primitive.name, equation.invars[0].aval.dtype)
     return _apply(context, equation, emit, *operands)
 
 
 @rule("select_n")
-def _select(context: Context, equation: JaxprEqn, *operands: Tile) -> Tile:
+def _select(context: Context, equation: Equation, *operands: Tile) -> Tile:
     b = context.builder
 
     def emit(which: Value, result: Value, *others: Value) -> Value:
@@ -178,7 +177,7 @@ def _select(context: Context, equation: JaxprEqn, *operands: Tile) -> Tile:
 
 
 @rule("convert_element_type")
-def _convert(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _convert(context: Context, equation: Equation, x: Tile) -> Tile:
     b = context.builder
     source, target = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
     element = element_type(target)
@@ -202,11 +201,11 @@ def _convert(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
 
 
 @rule("bitcast_convert_type")
-def _bitcast(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _bitcast(context: Context, equation: Equation, x: Tile) -> Tile:
     element = element_type(equation.outvars[0].aval.dtype)
     return _apply(context, equation, lambda v: context.builder.bitcast(v, _like(v, element)), x)
 
 
 @rule("stop_gradient", "copy", "multiple_of", "pvary")
-def _identity(context: Context, equation: JaxprEqn, x: Tile) -> Any:
+def _identity(context: Context, equation: Equation, x: Tile) -> Any:
     return [x] if equation.primitive.multiple_results else x

@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
-from fnn_kernels.compiler.lowering import Context, rule
+from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.tiles import Tile
 
 _MANTISSA_BITS = 23
@@ -34,7 +33,7 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Any:
 
 
 def _exp_parts(x: Array, degree: int) -> tuple[Array, Array]:
-    """``half`` and ``excess`` with ``exp(x) = half * (2 + excess)``; 2^128 itself would overflow."""
+    """``half`` and ``excess``, with ``exp(x) = half * (2 + excess)``: 2^128 would overflow."""
     rounded = x * (1 / math.log(2)) + _ROUNDER
     n = rounded - _ROUNDER
     rest = x - n * _LN2_HIGH - n * _LN2_LOW
@@ -96,7 +95,7 @@ def _traced(name: str, options: tuple[Any, ...], *types: Any) -> Any:
 
 
 @rule(*_FUNCTIONS)
-def _composite(context: Context, equation: JaxprEqn, *operands: Tile) -> Tile:
+def _composite(context: Context, equation: Equation, *operands: Tile) -> Tile:
     name = equation.primitive.name
     options = (equation.params["y"],) if name == "integer_pow" else ()
     types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)

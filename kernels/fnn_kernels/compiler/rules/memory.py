@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
 from fnn_kernels.compiler.builder import I32, I64, VOID, Value
-from fnn_kernels.compiler.lowering import Context, rule
+from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.rules.elementwise import operation, type_suffix
 from fnn_kernels.compiler.tiles import Shape, Tile, build, each, element_type, packs
 
@@ -30,7 +29,7 @@ class _View(NamedTuple):
         return packs(self.shape) and self.strides[-1] == 1
 
 
-def _view(context: Context, equation: JaxprEqn, pointer: Value, indexers: Sequence[Any]) -> _View:
+def _view(context: Context, equation: Equation, pointer: Value, indexers: Sequence[Any]) -> _View:
     b, ref = context.builder, equation.invars[0].aval
     if ref.dtype == bool:
         raise NotImplementedError("a ref cannot hold booleans; use int32")
@@ -107,13 +106,13 @@ def _store(context: Context, view: _View, x: Tile) -> None:
 
 
 @rule("get")
-def _get(context: Context, equation: JaxprEqn, ref: Value, *indices: Tile) -> Tile:
+def _get(context: Context, equation: Equation, ref: Value, *indices: Tile) -> Tile:
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
     return _load(context, view, view.contiguous and equation.outvars[0] not in context.scalar_loads)
 
 
 @rule("prefetch")
-def _prefetch(context: Context, equation: JaxprEqn, loaded: Tile) -> None:
+def _prefetch(context: Context, equation: Equation, loaded: Tile) -> None:
     (address,) = loaded.scalar.operands
     for_reading, every_cache, data = I32(0), I32(3), I32(1)
     context.builder.invoke("llvm.prefetch.p0", VOID, address, for_reading, every_cache, data)
@@ -121,7 +120,7 @@ def _prefetch(context: Context, equation: JaxprEqn, loaded: Tile) -> None:
 
 @rule("swap")
 def _swap(
-    context: Context, equation: JaxprEqn, ref: Value, x: Tile | None, *indices: Tile
+    context: Context, equation: Equation, ref: Value, x: Tile | None, *indices: Tile
 ) -> Tile | None:
     if x is None:  # The write that keeps a prefetch alive.
         return None
@@ -134,7 +133,7 @@ def _swap(
 
 @rule("addupdate")
 def _add_update(
-    context: Context, equation: JaxprEqn, ref: Value, x: Tile, *indices: Tile
+    context: Context, equation: Equation, ref: Value, x: Tile, *indices: Tile
 ) -> list[Tile]:
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
     add = operation(context, "add", equation.invars[1].aval.dtype)
@@ -179,7 +178,7 @@ def _load_where(context: Context, view: _View, mask: Tile, other: Tile | None) -
 
 
 @rule("masked_load")
-def _get_where(context: Context, equation: JaxprEqn, *operands: Any) -> Tile:
+def _get_where(context: Context, equation: Equation, *operands: Any) -> Tile:
     ref, indexers, mask, other = equation.params["args_tree"].unflatten(operands)
     view = _view(context, equation, ref, indexers)
     if mask is None:
@@ -188,7 +187,7 @@ def _get_where(context: Context, equation: JaxprEqn, *operands: Any) -> Tile:
 
 
 @rule("masked_swap")
-def _swap_where(context: Context, equation: JaxprEqn, *operands: Any) -> Tile | None:
+def _swap_where(context: Context, equation: Equation, *operands: Any) -> Tile | None:
     ref, indexers, x, mask = equation.params["args_tree"].unflatten(operands)
     view = _view(context, equation, ref, indexers)
     if equation.outvars[0] not in context.unused:
@@ -198,8 +197,7 @@ def _swap_where(context: Context, equation: JaxprEqn, *operands: Any) -> Tile | 
         return None
     values, masks = _lane_groups(context, view, x), _masks(context, view, mask)
     for index, address in np.ndenumerate(_addresses(context, view, view.contiguous)):
-        name = f"llvm.masked.store.{type_suffix(values[index].type)}.p0"
-        context.builder.invoke(
-            name, VOID, values[index], address, I32(_ELEMENT_BYTES), masks[index]
-        )
+        value: Value = values[index]
+        name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
+        context.builder.invoke(name, VOID, value, address, I32(_ELEMENT_BYTES), masks[index])
     return None

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from fnn_kernels.compiler.builder import Value
-from fnn_kernels.compiler.lowering import Context, rule
+from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.rules.elementwise import Emit, operation
 from fnn_kernels.compiler.tiles import Tile, build, packs
 
@@ -31,7 +30,7 @@ def _pairwise(combine: Emit, values: Sequence[Value]) -> Value:
 def _reduce_registers(combine: Emit, registers: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     moved = np.moveaxis(registers, axes, range(-len(axes), 0))
     kept = moved.shape[: moved.ndim - len(axes)]
-    return build(kept, lambda index: _pairwise(combine, list(moved[(*index, ...)].flat)))
+    return build(kept, lambda index: _pairwise(combine, list(np.ravel(moved[index]))))
 
 
 def _across_lanes(context: Context, combine: Emit, vectors: list[Value]) -> Value:
@@ -43,7 +42,7 @@ def _across_lanes(context: Context, combine: Emit, vectors: list[Value]) -> Valu
 
 
 @rule(*_COMBINERS)
-def _reduce(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _reduce(context: Context, equation: Equation, x: Tile) -> Tile:
     name, dtype = _COMBINERS[equation.primitive.name], equation.invars[0].aval.dtype
     combine = operation(context, name, dtype)
     axes, shape = equation.params["axes"], equation.outvars[0].aval.shape

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from fnn_kernels.compiler.builder import Value
-from fnn_kernels.compiler.lowering import Context, constant, rule
+from fnn_kernels.compiler.lowering import Context, Equation, constant, rule
 from fnn_kernels.compiler.tiles import Shape, Tile, packs
 
 
 def _rearrange(
     context: Context,
-    equation: JaxprEqn,
+    equation: Equation,
     operands: Sequence[Tile],
     keeps_lanes: bool,
     arrange: Callable[..., np.ndarray],
@@ -27,7 +26,7 @@ def _rearrange(
 
 
 @rule("reshape", "squeeze")
-def _reshape(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _reshape(context: Context, equation: Equation, x: Tile) -> Tile:
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         raise NotImplementedError("reshape cannot transpose as well")
     widths = {x.shape[-1:], equation.outvars[0].aval.shape[-1:]}
@@ -36,7 +35,7 @@ def _reshape(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
 
 
 @rule("broadcast_in_dim")
-def _broadcast(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _broadcast(context: Context, equation: Equation, x: Tile) -> Tile:
     shape = equation.params["shape"]
     sizes = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
     kept = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
@@ -64,7 +63,7 @@ def _slice_tile(context: Context, x: Tile, slices: Sequence[slice]) -> Tile:
 
 
 @rule("slice")
-def _slice(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _slice(context: Context, equation: Equation, x: Tile) -> Tile:
     params = equation.params
     strides = params["strides"] or (1,) * len(x.shape)
     slices = list(map(slice, params["start_indices"], params["limit_indices"], strides))
@@ -72,7 +71,7 @@ def _slice(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
 
 
 @rule("split")
-def _split(context: Context, equation: JaxprEqn, x: Tile) -> list[Tile]:
+def _split(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     axis, ends = equation.params["axis"], np.cumsum(equation.params["sizes"]).tolist()
     whole = [slice(None)] * len(x.shape)
     return [
@@ -82,7 +81,7 @@ def _split(context: Context, equation: JaxprEqn, x: Tile) -> list[Tile]:
 
 
 @rule("unstack")
-def _unstack(context: Context, equation: JaxprEqn, x: Tile) -> list[Tile]:
+def _unstack(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     axis, shape = equation.params["axis"], equation.outvars[0].aval.shape
     packed = x.packed and axis < len(shape)
     parts = np.moveaxis(x.registers if packed else context.scalars(x), axis, 0)
@@ -90,14 +89,14 @@ def _unstack(context: Context, equation: JaxprEqn, x: Tile) -> list[Tile]:
 
 
 @rule("stack")
-def _stack(context: Context, equation: JaxprEqn, *xs: Tile) -> Tile:
+def _stack(context: Context, equation: Equation, *xs: Tile) -> Tile:
     axis = equation.params["axis"]
     keeps_lanes = axis < len(xs[0].shape)
     return _rearrange(context, equation, xs, keeps_lanes, lambda _, *r: np.stack(r, axis))
 
 
 @rule("concatenate")
-def _concatenate(context: Context, equation: JaxprEqn, *xs: Tile) -> Tile:
+def _concatenate(context: Context, equation: Equation, *xs: Tile) -> Tile:
     axis = equation.params["dimension"]
     whole_vectors = all(x.shape[-1] % context.lanes == 0 for x in xs[:-1]) and packs(xs[-1].shape)
     keeps_lanes = axis < len(xs[0].shape) - 1 or whole_vectors
@@ -105,20 +104,20 @@ def _concatenate(context: Context, equation: JaxprEqn, *xs: Tile) -> Tile:
 
 
 @rule("rev")
-def _reverse(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _reverse(context: Context, equation: Equation, x: Tile) -> Tile:
     axes = equation.params["dimensions"]
     keeps_lanes = len(x.shape) - 1 not in axes
     return _rearrange(context, equation, [x], keeps_lanes, lambda _, r: np.flip(r, axes))
 
 
 @rule("iota")
-def _iota(context: Context, equation: JaxprEqn) -> Tile:
+def _iota(context: Context, equation: Equation) -> Tile:
     params = equation.params
     return constant(np.indices(params["shape"])[params["dimension"]].astype(params["dtype"]))
 
 
 @rule("transpose")
-def _transpose(context: Context, equation: JaxprEqn, x: Tile) -> Tile:
+def _transpose(context: Context, equation: Equation, x: Tile) -> Tile:
     order: Shape = tuple(equation.params["permutation"])
     if order == (1, 0) and x.packed and x.shape[0] > 1:
         return _transpose_matrix(context, x)

@@ -154,7 +154,7 @@ def _matrices(algorithm: Algorithm) -> Matrices:
         piece.first_input + piece.input_step * np.arange(algorithm.windows + len(piece.taps) - 1)
         for piece in pieces
     ]
-    first, last = min(map(min, reads)), max(map(max, reads))
+    first, last = int(min(map(min, reads))), int(max(map(max, reads)))
     data, taps, output = [], [], []
     for piece, read in zip(pieces, reads, strict=True):
         small = toom_cook(algorithm.windows, len(piece.taps))
@@ -162,5 +162,5 @@ def _matrices(algorithm: Algorithm) -> Matrices:
         taps.append(small[1] @ np.eye(axis.taps)[list(piece.taps)])
         output.append(np.eye(algorithm.outputs)[:, list(piece.outputs)] @ small[2])
     origin = axis.before // axis.stride if algorithm.transposed else -axis.before
-    first_input = int(first) * axis.dilation + origin
+    first_input = first * axis.dilation + origin
     return Matrices(np.vstack(data), np.vstack(taps), np.hstack(output), first_input)

@@ -60,7 +60,7 @@ def recompute(
     width: int,
     write: Callable[[Index, Index, Array], None],
 ) -> None:
-    """Computes one panel of a tile directly, handing each output to ``write(row, column, value)``."""
+    """Computes one panel of a tile directly, calling ``write(row, column, value)`` for each."""
     taps, depth = panel_ref.shape[0], panel_ref.shape[1] // width
 
     @loop(tile.writes[0].inside())

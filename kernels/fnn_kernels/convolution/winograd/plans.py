@@ -14,7 +14,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd import forward, gradient
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.freezing import weights_are_frozen
+from fnn_kernels.dispatch import weights_are_frozen
 from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.loops import Cover, cdiv, even_size, round_up, steps_for
 from fnn_kernels.sums import count_parts

@@ -1,7 +1,7 @@
 """Applies an algorithm's matrices to tiles, a vector of channels at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,10 +28,10 @@ Store = Callable[[Index], Callable[[Index, Sequence[Array]], None]]
 
 
 def _weighted_sum(weights: np.ndarray, values: Sequence[Array]) -> Array:
-    terms = sorted(np.flatnonzero(weights), key=lambda i: weights[i] != 1)
+    terms = sorted(np.flatnonzero(weights).tolist(), key=lambda i: weights[i] != 1)
     if not terms:
         return jnp.zeros_like(values[0])
-    total = None
+    total: Any = None
     for i in terms:
         weight = np.float32(weights[i])
         if total is not None and abs(weight) == 1:
@@ -39,7 +39,7 @@ def _weighted_sum(weights: np.ndarray, values: Sequence[Array]) -> Array:
         else:
             term = values[i] if weight == 1 else lax.mul(values[i], weight)
             total = term if total is None else lax.add(total, term)
-    return total  # type: ignore[return-value]
+    return total
 
 
 def _twins(matrix: np.ndarray) -> list[int]:

@@ -1,0 +1,122 @@
+"""``freeze``: does the work that depends on the weights alone once, instead of on every call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+from fnn_kernels.compiler.call import cpu_call_p
+from fnn_kernels.dispatch import dispatch_p, frozen_weights
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Calls that mean the same when replaced by their bodies, given that nothing is differentiated.
+_BODIES = {
+    "jit": "jaxpr",
+    "rowwise": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def freeze(function: F) -> F:
+    """``function`` compiled for inference, with the weights that it closes over prepared once.
+
+    Kernels repack and transform their weights on every call, which at small batches can cost as
+    much as using them. Here that happens on the first call with each input shape, and later changes
+    to the weights are not seen. Arguments are arrays, or pytrees of them. The result is for running
+    on one device, and not for differentiating.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> weights = jnp.ones((4, 2))
+        >>> freeze(lambda x: x @ weights)(jnp.ones((1, 4))).tolist()
+        [[4.0, 4.0]]
+    """
+    specialised: dict[Any, Callable[..., Any]] = {}
+
+    @functools.wraps(function, updated=())
+    def frozen(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        signature = (structure, *map(jax.typeof, leaves))
+        if signature not in specialised:
+            specialised[signature] = _specialise(
+                function, jax.tree.unflatten(structure, signature[1:])
+            )
+        return specialised[signature](*leaves)
+
+    return cast(F, frozen)
+
+
+def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
+    # A new function object, or JAX's cache would hand back the weights of an earlier trace.
+    nested, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
+    with frozen_weights():
+        flat = jax.make_jaxpr(functools.partial(_run_inlined, nested))(*nested.in_avals)
+
+    program, known = flat.jaxpr, set(flat.jaxpr.constvars)
+    constant, remaining = [], []
+    for equation in program.eqns:
+        operands = (atom for atom in equation.invars if not isinstance(atom, Literal))
+        if is_constant := known.issuperset(operands) and not equation.effects:
+            known.update(equation.outvars)
+            constant.append(equation)
+        # Only kernels' results are kept: a constant broadcast is cheaper to redo than to read.
+        if not (is_constant and equation.primitive is cpu_call_p):
+            remaining.append(equation)
+    prepared = [v for each in constant if each.primitive is cpu_call_p for v in each.outvars]
+
+    @jax.jit
+    def prepare(weights: Sequence[Array]) -> list[Array]:
+        return _run(constant, dict(zip(program.constvars, weights, strict=True)), prepared)
+
+    @jax.jit
+    def compute(*arrays: Array) -> Any:
+        values = dict(zip([*program.constvars, *prepared, *program.invars], arrays, strict=True))
+        return jax.tree.unflatten(
+            jax.tree.structure(result), _run(remaining, values, program.outvars)
+        )
+
+    with jax.core.eval_context():  # Even if the first call is inside the caller's own jit.
+        weights = jax.device_put(list(flat.consts))
+        return functools.partial(compute, *weights, *prepare(weights))
+
+
+def _bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _run(
+    equations: Sequence[JaxprEqn],
+    values: dict[Any, Any],
+    results: Sequence[Any],
+    bind: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = _bind,
+) -> list[Any]:
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in equations:
+        outputs = bind(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in results]
+
+
+def _run_inlined(closed: Any, *operands: Any) -> list[Any]:
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+    return _run(jaxpr.eqns, values, jaxpr.outvars, _bind_inlined)
+
+
+def _bind_inlined(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Opens up calls and operations, so that each step of a kernel becomes an equation."""
+    if body := _BODIES.get(equation.primitive.name):
+        return _run_inlined(equation.params[body], *operands)
+    if equation.primitive is dispatch_p and jax.default_backend() == "cpu":
+        call = equation.params["call"]
+        if not call.obstacle([atom.aval for atom in equation.invars]):
+            return call.kernel(*map(jax.numpy.asarray, operands))
+    return _bind(equation, operands)
