@@ -66,7 +66,7 @@ TUNED = {
     "transformer": _transformer(256, 4, 1024, 8000, 32, 32),
 }
 
-# Sizes that were written down before any kernel was, and are never used for tuning.
+# Sizes that are never used for tuning.
 UNTUNED = {
     "mlp": Workload("MLP", {"widths": (600, 700, 300, 26)}, (100, 600), 26, 1.3),
     "lantern": Workload(

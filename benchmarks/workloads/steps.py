@@ -38,7 +38,7 @@ class JaxStep:
         return value.block_until_ready()
 
     def peak_bytes(self):
-        """The arguments, results and temporaries of the step, kernels' scratch included."""
+        """XLA's buffers for the step: its arguments, results and temporaries."""
         memory = self.compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes

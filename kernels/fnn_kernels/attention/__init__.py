@@ -13,8 +13,7 @@ from jax import Array
 from fnn_kernels.attention import definition, kernels
 from fnn_kernels.dispatch import Operation
 
-# A thread holds one head's weights whole. Past this they leave its cache, and XLA is as fast.
-_MOST_WEIGHTS = 1024 * 1024
+_MOST_WEIGHTS = 2048 * 2048  # Each thread keeps scratch memory for one head's weights, whole.
 
 
 def _fits(query: Array, key: Array, *others: Array | None, **options: Any) -> bool:
