@@ -4,6 +4,7 @@ XLA cannot see inside a custom call. Left alone, it gathers the whole batch onto
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,6 +83,13 @@ def partitioned(
 
     def partition(mesh: Any, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         mesh_axes = _batch_mesh_axes(inputs, axes_in)
+        names = [mesh_axes] if isinstance(mesh_axes, str) else mesh_axes or ()
+        shards = math.prod(mesh.shape[name] for name in names)
+        batches = (
+            x.shape[axis] for x, axis in zip(inputs, axes_in, strict=True) if axis is not None
+        )
+        if any(batch % shards for batch in batches):
+            mesh_axes = None  # XLA would pad the last shard, and the padding would join the sums.
 
         def place(axis: int | None) -> NamedSharding:
             return _place(mesh, mesh_axes, axis)

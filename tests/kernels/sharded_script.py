@@ -18,6 +18,10 @@ def loss(weights, x, implementation=None):
     return (ops.max_pool2d(y, 2, implementation=implementation) ** 2).sum()
 
 
+def assert_close(got, want):
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-2), got, want)
+
+
 def check(function, mesh, want):
     with jax.set_mesh(mesh):
         arguments = (kernel, bias), jax.device_put(x, NamedSharding(mesh, ROWS))
@@ -25,7 +29,7 @@ def check(function, mesh, want):
         got = program(*arguments)
     assert "fnn_direct" in program.as_text()
     assert "all-gather" not in program.as_text()
-    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-2), got, want)
+    assert_close(got, want)
 
 
 gradient = jax.grad(loss, (0, 1))
@@ -36,6 +40,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
 check(
     jax.shard_map(gradient, mesh=mesh, in_specs=(WHOLE, ROWS), out_specs=(WHOLE, ROWS)), mesh, want
 )
+
+uneven = jax.jit(lambda weights, x: jax.grad(loss)(weights, x[:7]))
+rows = NamedSharding(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), ROWS)
+assert_close(uneven((kernel, bias), jax.device_put(x, rows)), uneven((kernel, bias), x))
 
 
 def summed_per_example(weights, x):
