@@ -47,12 +47,21 @@ class Devices:
             for name, rows in slot.load(source, positions).items()
         }
 
-    def jit(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> Any:
-        """Compiles ``function(state, batch)`` to take ``size`` too, replicating results."""
+    def jit(
+        self, function: Callable[[Any, Any], Any], *, donate: bool = False, mixes_rows: bool = False
+    ) -> Any:
+        """Compiles ``function(state, batch)`` to take ``size`` too, replicating results.
+
+        If it ``mixes_rows``, as batch norm does, rows that only even out the devices are dropped.
+        What is left cannot be shared out evenly, so each device then computes all of it.
+        """
 
         def call(state: Any, batch: dict[str, Any], size: int) -> Any:
-            # Rows that only even out the devices must not reach batch statistics.
-            return function(state, {name: rows[:size] for name, rows in batch.items()})
+            if mixes_rows and size % self.count:
+                batch = jax.lax.with_sharding_constraint(batch, self._everywhere)
+                batch = {name: rows[:size] for name, rows in batch.items()}
+                batch = jax.lax.with_sharding_constraint(batch, self._everywhere)
+            return function(state, batch)
 
         jit = partial(jax.jit, static_argnums=2, donate_argnums=(0,) if donate else ())
         return jit(call) if self.count == 1 else jit(call, out_shardings=self._everywhere)

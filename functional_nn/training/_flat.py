@@ -32,6 +32,7 @@ class FlatModel:
         self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
         self.names = list(leaves)
         self.parameter_names = list(_named(nnx.state(model, nnx.Param)))
+        self.has_batch_statistics = bool(nnx.state(model, nnx.BatchStat))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FlatModel) and (self._graph, self._tree) == (

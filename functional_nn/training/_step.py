@@ -76,7 +76,7 @@ class Stepper:
         leaves, self._tree = jax.tree.flatten_with_path(state)
         self._names = [_saved_name(path) for path, _ in leaves]
         self.restore(dict(zip(self._names, (leaf for _, leaf in leaves), strict=True)))
-        self._step = devices.jit(self._update, donate=True)
+        self._step = devices.jit(self._update, donate=True, mixes_rows=flat.has_batch_statistics)
 
     def step(self, source: Source, slot: Slot) -> dict[str, Array]:
         """Starts one update, and returns the batch's metric sums without waiting for them."""

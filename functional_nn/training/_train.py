@@ -156,6 +156,11 @@ def _train(
             f"{task.describe()}: {', '.join(f'{n:,} {name}' for name, n in examples.items())} "
             f"examples; {parameters:,} parameters; {devices.count} x {jax.default_backend()}"
         )
+        if flat.has_batch_statistics and config.train.batch_size % devices.count:
+            display.say(
+                f"With batch norm, {devices.count} devices are no faster than one unless "
+                f"train.batch_size is a multiple of {devices.count}."
+            )
         loop = Loop(config, task, splits, flat, weights, folder, devices, display)
         if checkpoint:
             loop.restore(checkpoint)
