@@ -31,7 +31,8 @@ def tile_rows(width: int, rows: int | None = None) -> int:
     """The height of a tile of this width; given ``rows``, one that covers them with least waste."""
     cpu = current_cpu()
     vectors = cdiv(width, cpu.lanes)
-    most = cpu.tile_rows[vectors - 1]
+    mask = (width % cpu.lanes).bit_count() > 1  # Loading such a remainder takes a register.
+    most = min(cpu.tile_rows[vectors - 1], (cpu.registers - 1 - mask) // vectors - 1)
     if rows is None or rows <= most:
         return rows or most
 

@@ -15,6 +15,7 @@ class Cpu(NamedTuple):
 
     Attributes:
         lanes: The float32 values in a vector register.
+        registers: The vector registers.
         tile_rows: The rows of a matmul's register tile that is 1, 2, ... vectors wide. Each leaves
             room for one row of the right operand and a broadcast of the left.
         tile_vectors: The width to prefer, in vectors.
@@ -23,6 +24,7 @@ class Cpu(NamedTuple):
     """
 
     lanes: int
+    registers: int
     tile_rows: tuple[int, ...]
     tile_vectors: int
     cache_floats: int
@@ -30,11 +32,19 @@ class Cpu(NamedTuple):
 
 
 TILE_SETS = {
-    "avx2": Cpu(lanes=8, tile_rows=(8, 6, 4), tile_vectors=2, cache_floats=128 * 1024),
-    "avx512": Cpu(lanes=16, tile_rows=(8, 8, 6, 6), tile_vectors=4, cache_floats=256 * 1024),
-    "neon": Cpu(lanes=4, tile_rows=(12, 8, 6, 5), tile_vectors=4, cache_floats=256 * 1024),
-    # Sixteen registers and no fused multiply-add, so every product needs a spare one.
-    "portable": Cpu(lanes=4, tile_rows=(8, 4), tile_vectors=2, cache_floats=64 * 1024),
+    "avx2": Cpu(
+        lanes=8, registers=16, tile_rows=(8, 6, 4), tile_vectors=2, cache_floats=128 * 1024
+    ),
+    "avx512": Cpu(
+        lanes=16, registers=32, tile_rows=(8, 8, 6, 6), tile_vectors=4, cache_floats=256 * 1024
+    ),
+    "neon": Cpu(
+        lanes=4, registers=32, tile_rows=(12, 8, 6, 5), tile_vectors=4, cache_floats=256 * 1024
+    ),
+    # No fused multiply-add, so every product needs a spare one.
+    "portable": Cpu(
+        lanes=4, registers=16, tile_rows=(8, 4), tile_vectors=2, cache_floats=64 * 1024
+    ),
 }
 
 _override: ContextVar[Cpu | None] = ContextVar("cpu", default=None)

@@ -21,6 +21,7 @@ from fnn_kernels.sums import count_parts
 
 _MOST_POINTS = 8  # With sums of at most 64 terms in registers, this rounds to about 3e-6.
 _REGISTER_SUM = 64
+_MARGIN = 1.15  # The estimates run this much too low.
 _MOST_PRODUCTS = 14  # Along one axis: a line of them must nearly fit in registers.
 _SWEEP_CHANNELS, _GRADIENT_CHANNELS = 64, 128
 _MANY_TILES = 128  # So many repay transforming the kernel for them alone.
@@ -120,7 +121,7 @@ def plan_forward(
 ) -> forward.Plan | None:
     """The best plan for the output or the input's gradient, if any takes under ``beat`` cycles."""
     job = min(_jobs(windows, batch, channels, transposed), key=_Job.forward_cycles, default=None)
-    if job is None or job.forward_cycles() >= beat:
+    if job is None or job.forward_cycles() * _MARGIN >= beat:
         return None
     cpu, panels, caches = current_cpu(), channels.cover.blocks, job.kernel_caches
     many = job.tiles > _MANY_TILES
@@ -153,7 +154,7 @@ def plan_gradient(
 ) -> gradient.Plan | None:
     """The best plan for the kernel's gradient, if any takes under ``beat`` cycles."""
     job = min(_jobs(windows, batch, channels, False), key=_Job.gradient_cycles, default=None)
-    if job is None or job.gradient_cycles() >= beat:
+    if job is None or job.gradient_cycles() * _MARGIN >= beat:
         return None
     cpu, panels = current_cpu(), channels.cover.blocks
     parts = count_parts(job.tiles // _PART_TILES, windows.taps * channels.depth * channels.written)
