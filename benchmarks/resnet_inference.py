@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
 from benchmarks.timing import race
-from functional_nn import cli, models
+from functional_nn import cli, freeze, models
 
 
 def torch_resnet(
@@ -51,26 +51,28 @@ def torch_resnet(
 def main() -> None:
     cli.tune_allocator()
     path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    leaves, structure = jax.tree.flatten(models.pretrained_resnet(path))
-    ours = partial(jax.jit(lambda leaves, x: structure.unflatten(leaves)(x)), leaves)
+    model = models.pretrained_resnet(path)
+    leaves, structure = jax.tree.flatten(model)
+    jitted = partial(jax.jit(lambda leaves, x: structure.unflatten(leaves)(x)), leaves)
+    frozen = freeze(model)
     first, last = torch_resnet(path), torch_resnet(path, torch.channels_last)
 
-    print(
-        "| Batch | Ours (ms) | PyTorch | PyTorch, channels last | Speed-up | Largest difference |"
-    )
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| Batch | `freeze` | `jit` | PyTorch | PyTorch, channels last | Speed-up | Error |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
     for batch in (1, 32):
         images = np.random.default_rng(0).normal(size=(batch, 224, 224, 3)).astype(np.float32)
         x, strided = jax.device_put(images), torch.tensor(images).permute(0, 3, 1, 2)
         contestants = {
-            "ours": lambda x=x: ours(x).block_until_ready(),
+            "freeze": lambda x=x: frozen(x).block_until_ready(),
+            "jit": lambda x=x: jitted(x).block_until_ready(),
             "first": partial(first, strided.contiguous()),
             "last": partial(last, strided),
         }
-        mine, *peers = race(contestants, rounds=3, seconds=0.3).values()
-        difference = np.abs(np.asarray(ours(x)) - last(strided).numpy()).max()
-        cells = [f"{time:.1f}" for time in (mine, *peers)]
-        print(f"| {batch} | {' | '.join(cells)} | {min(peers) / mine:.2f}x | {difference:.0e} |")
+        times = race(contestants, rounds=3, seconds=0.3)
+        gain = min(times["first"], times["last"]) / times["freeze"]
+        difference = np.abs(np.asarray(frozen(x)) - last(strided).numpy()).max()
+        cells = [f"{time:.1f}" for time in times.values()]
+        print(f"| {batch} | {' | '.join(cells)} | {gain:.1f}x | {difference:.0e} |")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from fnn_kernels.dispatch import Call
 from jax import lax
 
 from functional_nn import accelerate
+from tests.definitions import without_kernels  # noqa: F401
 from tests.ops.table import run_once
 
 CONVOLUTION = {convolution.output, convolution.input_gradient, convolution.kernel_gradient}
@@ -93,6 +94,7 @@ def random_pooling(rng):
     return lambda x: lax.reduce_window(x, start, combine, window, strides, padding), x
 
 
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("draw", [random_convolution, random_pooling])
 def test_any_geometry_and_layout_gives_the_same_values(draw, seed):

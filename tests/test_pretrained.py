@@ -8,6 +8,7 @@ from matplotlib import cbook
 from PIL import Image, ImageOps
 
 from functional_nn import models, training
+from tests.definitions import without_kernels  # noqa: F401
 from tests.ops.table import run_once
 
 
@@ -44,6 +45,7 @@ def assert_matches_pytorch(path, x, tolerance):
     return got
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_local_file_matches_pytorch(tmp_path):
     x = np.random.default_rng(1).normal(size=(2, 20, 20, 3)).astype(np.float32)
     assert_matches_pytorch(saved(small_tensors(), tmp_path), x, 1e-4)
@@ -82,6 +84,7 @@ def test_a_truncated_file_is_refused(tmp_path):
         models.pretrained_resnet(tmp_path)
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_fine_tuning_starts_from_the_weights_and_no_longer_needs_their_file(tmp_path):
     tensors = small_tensors()
     for index in range(10):

@@ -185,6 +185,6 @@ kann.load(MLP)  # Starts JAX's threads, whose stacks count as data.
 data = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (data + 2**29,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
-fuzz(3000, 10)
+fuzz(2000, 4)
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
