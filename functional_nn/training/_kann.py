@@ -52,16 +52,14 @@ class KannTask(Task, frozen=True, tag="kann"):
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
     ) -> dict[str, Measure]:
-        def cost(x: Array, y: Array | None) -> Array:
+        def cost(x: Array, y: Array | None, key: Array | None) -> Array:
             targets = None if y is None else _for_kann(model, Role.TARGET, _as_targets(model, y))
-            return model.cost(_for_kann(model, Role.INPUT, x), targets)
+            return model.cost(_for_kann(model, Role.INPUT, x), targets, key=key)
 
         x, y = batch["x"], None if _is_autoencoder(model) else batch.get("y")
-        if training:
-            # The graph's cost is already a mean. Taking it row by row would form the weights'
-            # gradient once per example, so here a short batch's random repeats count too.
-            return {"loss": jnp.broadcast_to(cost(x, y), x.shape[:1])}
-        return {"loss": jax.vmap(cost)(*jax.tree.map(lambda rows: rows[:, None], (x, y)))}
+        keys = jax.random.split(model.rngs(), len(x)) if training and model.rngs else None
+        # The graph's cost is a mean over its batch, so each row is a batch of its own.
+        return {"loss": jax.vmap(cost)(*jax.tree.map(lambda rows: rows[:, None], (x, y)), keys)}
 
     def examples(self, path: Path, labels_path: Path | None = None) -> Examples:
         """Labelled examples from a file like the training one."""

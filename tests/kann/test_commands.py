@@ -8,6 +8,7 @@ import pytest
 
 from functional_nn import kann, training
 from functional_nn.cli import main
+from functional_nn.training._kann import KannTask
 from tests.kann.reference_data import FOLDER, assert_close, model_arrays, model_path
 
 
@@ -78,3 +79,12 @@ def test_data_that_does_not_fit_the_network_is_refused(name, features, labels, m
     table = write_table(tmp_path / "data.tsv", np.c_[np.ones((20, features)), np.tile(labels, 10)])
     with pytest.raises(ValueError, match=message):
         fine_tune(tmp_path, model_path(name), path=table)
+
+
+def test_the_training_loss_is_per_row_so_that_filler_rows_can_be_masked():
+    model = kann.load(model_path("mlp_layernorm_dropout"))
+    x = np.ones((6, *model.input_shape), np.float32)
+    batch = {"x": x, "y": np.asarray(model(x))}
+    model.train()
+    losses = KannTask().measure(model, batch, training=True)["loss"]
+    assert len(set(losses.tolist())) > 1  # Equal rows, each with its own dropout mask.
