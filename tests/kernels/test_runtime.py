@@ -1,8 +1,11 @@
 """The FFI runtime, the disk cache and the generated code."""
 
 import ctypes
+import os
 import re
 import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -121,3 +124,40 @@ def test_no_register_tile_spills(name):
         (body,) = re.findall(r"(?s)^(\.LBB0_\d+):(.*?)\s\1$", listing, re.MULTILINE)
         assert len(re.findall(multiply, body[1])) == 4 * rows * vectors
         assert not re.search(stack, body[1]), (rows, vectors)
+
+
+DIGEST_OF_GRADIENTS = """
+import hashlib, os, sys
+if sys.argv[1] == "one core":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, numpy as np
+from functional_nn import ops
+
+def results(x, kernel):
+    bias = kernel[0, 0, 0]
+    y, pullback = jax.vjp(lambda *xs: ops.conv2d(*xs, activation="relu"), x, kernel, bias)
+    return y, *pullback(y)
+
+rng, run = np.random.default_rng(0), jax.jit(results)
+arrays = [rng.standard_normal(shape, np.float32) for shape in [(64, 14, 14, 20), (3, 3, 20, 20)]]
+print(*{hashlib.sha256(b"".join(y.tobytes() for y in run(*arrays))).hexdigest() for _ in range(20)})
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to limit the cores")
+def test_processes_sharing_caches_get_the_same_bits_on_any_cores(tmp_path):
+    environment = os.environ | {
+        "FNN_CACHE_DIR": str(tmp_path / "kernels"),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def digests(cores):
+        command = [sys.executable, "-c", DIGEST_OF_GRADIENTS, cores]
+        return subprocess.check_output(command, env=environment, timeout=300).split()
+
+    with ThreadPoolExecutor(2) as pool:
+        cold = list(pool.map(digests, ["one core", "all cores"]))
+    assert any((tmp_path / "programs").iterdir())
+    assert cold == [digests("all cores")] * 2
+    assert len(cold[0]) == 1
