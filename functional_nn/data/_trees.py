@@ -123,11 +123,15 @@ class TreeSource(BucketedSource):
         }
 
 
-def learn_words_and_classes(trees: Sequence[Tree], min_count: int) -> tuple[list[str], list[str]]:
-    """The lower-cased words that occur at least ``min_count`` times, and all the labels."""
+def learn_words(trees: Sequence[Tree], min_count: int) -> list[str]:
+    """The lower-cased words that occur at least ``min_count`` times."""
     words = (word.lower() for tree in trees for word in tree.words if word)
-    labels = {label for tree in trees for label in tree.labels} - {UNLABELLED}
-    return Vocabulary.learn(words, min_count=min_count).symbols, sorted(labels)
+    return Vocabulary.learn(words, min_count=min_count).symbols
+
+
+def list_classes(trees: Sequence[Tree]) -> list[str]:
+    """The labels that occur, in sorted order."""
+    return sorted({label for tree in trees for label in tree.labels} - {UNLABELLED})
 
 
 def read_sentiment_treebank(split: str) -> list[Tree]:

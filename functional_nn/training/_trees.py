@@ -15,7 +15,8 @@ from functional_nn.data import Source, Splits, read_text
 from functional_nn.data._trees import (
     Tree,
     TreeSource,
-    learn_words_and_classes,
+    learn_words,
+    list_classes,
     parse_trees,
     read_sentiment_treebank,
 )
@@ -122,7 +123,9 @@ class TreeData(ExampleFiles, frozen=True, tag="trees"):
             lambda index: read_sentiment_treebank(("train", "dev", "test")[index]),
             seed,
         )
-        task = saved or TreeLabelling(*learn_words_and_classes(train, self.min_count))
+        # Classes come from every split, since a rare one may be held out altogether.
+        classes = list_classes(train + validation + test)
+        task = saved or TreeLabelling(learn_words(train, self.min_count), classes)
         if len(task.classes) < 2:
             raise ValueError(f"{self.path} needs two or more labels, but has only {task.classes}.")
         return task, Splits(

@@ -10,7 +10,7 @@ from functional_nn.data import parse_trees, plan_epoch, read_parallel
 from functional_nn.data._bucketing import choose_widths
 from functional_nn.data._characters import TextWindows
 from functional_nn.data._parallel import MAX_SUBWORDS, SentenceSource, as_sentences, find_parallel
-from functional_nn.data._trees import TreeSource, learn_words_and_classes
+from functional_nn.data._trees import TreeSource, learn_words, list_classes
 from functional_nn.data._vocabulary import NO_LABEL, Subwords, Vocabulary
 
 
@@ -72,7 +72,7 @@ def test_random_trees_are_read_back_and_batched_in_few_shapes():
     trees = parse_trees("\n".join(lines), "trees")
     assert [written(tree) for tree in trees] == lines
 
-    words, classes = learn_words_and_classes(trees, 1)
+    words, classes = learn_words(trees, 1), list_classes(trees)
     source = TreeSource(trees, Vocabulary(words), classes, buckets=3)
     slots = plan_epoch(source, 8, rng)
     assert len({slot.load(source)["words"].shape for slot in slots}) == 3

@@ -93,8 +93,8 @@ def test_the_end_of_a_text_is_held_out_and_teaches_the_alphabet_nothing(tmp_path
 
 def test_a_split_with_its_own_file_takes_nothing_from_training(tmp_path):
     (tmp_path / "train.txt").write_text("(0 a)\n(1 b)\n" * 10)
-    (tmp_path / "test.txt").write_text("(1 c)\n" * 3)
+    (tmp_path / "test.txt").write_text("(2 c)\n" * 3)
     paths = {"data.path": str(tmp_path / "train.txt"), "data.test_path": str(tmp_path / "test.txt")}
     task, splits = training.read_config("sst_tree_lstm", paths).data.prepare(0)
-    assert task.words == ["a", "b"]
+    assert (task.words, task.classes) == (["a", "b"], ["0", "1", "2"])
     assert [len(split) for split in splits] == [19, 1, 3]
