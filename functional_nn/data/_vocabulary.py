@@ -94,5 +94,5 @@ def import_extra(name: str) -> ModuleType:
         return import_module(name)
     except ModuleNotFoundError:
         raise ModuleNotFoundError(
-            f"Translation needs {name}: pip install 'functional-nn[translate]'"
+            "Translation needs the translate extra: pip install sentencepiece sacrebleu"
         ) from None
