@@ -8,6 +8,7 @@ most that running it adds to the resident set. The process's figure is the whole
 
 import ctypes
 import multiprocessing
+import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -38,6 +39,8 @@ def measure(make_step, name):
 
 if __name__ == "__main__":
     print("| Workload | Step, MB | Flax's | Process, MB | Flax's |\n" + "| --- " * 5 + "|")
+    # Large blocks then go back to the system when freed, so only live memory counts.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         for name in sys.argv[1:] or TUNED:
