@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 
 from functional_nn._atomic import write_atomically
-from functional_nn.data import Source, Splits
+from functional_nn.data import Batch, Source, Splits
 from functional_nn.data._parallel import (
     Pair,
     Sentence,
@@ -115,14 +115,15 @@ class Translation(Task, frozen=True, tag="translation"):
         # From the source alone, so that no reference's length can reach the search.
         filled = SentenceSource(self.vocabulary, source=[each for each in sentences if each.text])
         pieces = map_examples(
-            lambda batch: _search(model, batch["source"], beam_size, length_penalty), filled
+            lambda batch: _search(model, batch, beam_size, length_penalty), filled
         )
         found = map(self.vocabulary.decode, pieces)
         return [next(found) if sentence.text else "" for sentence in sentences]
 
 
 @nnx.jit(static_argnums=(2, 3))
-def _search(model: Any, source: Array, beam_size: int, length_penalty: float) -> Array:
+def _search(model: Any, batch: Batch, beam_size: int, length_penalty: float) -> Array:
+    source = jnp.asarray(batch["source"])
     max_length = _longest_translation(source.shape[1])
     step, cache = model.start_decoding(source, max_length)
     return beam_search(
