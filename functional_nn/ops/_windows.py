@@ -59,7 +59,7 @@ def pad_axes(op: str, axes: Sequence[Axis], padding: Padding) -> list[Axis]:
         pairs = [_same(axis) if padding.upper() == "SAME" else (0, 0) for axis in axes]
     else:
         each = padding if isinstance(padding, Sequence) else (padding,) * len(axes)
-        listed = [pair if isinstance(pair, Sequence) else (pair, pair) for pair in each]
+        listed: list[Any] = [pair if isinstance(pair, Sequence) else (pair, pair) for pair in each]
         if isinstance(padding, str) or [len(pair) for pair in listed] != [2] * len(axes):
             raise ValueError(
                 f"{op}: padding={padding!r} must be 'SAME', 'VALID', an integer, or one "

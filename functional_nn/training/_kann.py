@@ -59,7 +59,8 @@ class KannTask(Task, frozen=True, tag="kann"):
         x, y = batch["x"], None if _is_autoencoder(model) else batch.get("y")
         keys = jax.random.split(model.rngs(), len(x)) if training and model.rngs else None
         # The graph's cost is a mean over its batch, so each row is a batch of its own.
-        return {"loss": jax.vmap(cost)(*jax.tree.map(lambda rows: rows[:, None], (x, y)), keys)}
+        x, y = jax.tree.map(lambda rows: rows[:, None], (x, y))
+        return {"loss": jax.vmap(cost)(x, y, keys)}
 
     def examples(self, path: Path, labels_path: Path | None = None) -> Examples:
         """Labelled examples from a file like the training one."""

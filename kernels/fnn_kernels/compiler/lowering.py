@@ -55,8 +55,9 @@ class Context(Registers):
         self._note_uses(jaxpr)
 
         def read(atom: Any) -> Any:
+            dtype = atom.aval.dtype
             if isinstance(atom, Literal):
-                return constant(np.asarray(atom.val, atom.aval.dtype))
+                return constant(np.asarray(atom.val, dtype))
             return values[atom]
 
         for equation in jaxpr.eqns:

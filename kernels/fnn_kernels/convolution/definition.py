@@ -17,7 +17,7 @@ def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
     ]
     extra = np.subtract(conv.windows.padding, usual).tolist()
     if np.any(extra):
-        edges = [(0, 0, 0), *((*sides, 0) for sides in extra), (0, 0, 0)]
+        edges = [(0, 0, 0), *((before, after, 0) for before, after in extra), (0, 0, 0)]
         x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), edges))
     return lax.conv_general_dilated(
         x,
