@@ -17,6 +17,7 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from flax import nnx  # noqa: E402
 from jax.extend.core import jaxprs_in_params  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
 
 from benchmarks.timing import geometric_mean, race  # noqa: E402
 from benchmarks.workloads import TUNED, UNTUNED, steps  # noqa: E402
@@ -45,10 +46,30 @@ def floor_flops(workload):
     return 2 * (3 * sum(counts) - (0 if workload.reads_symbols else counts[0]))
 
 
+def draw_chart(times, path):
+    """Each contestant's speed on each workload, as a multiple of the faster peer's."""
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(times))
+    ms = np.array(list(times.values()))
+    speeds = ms[:, 1:].min(1, keepdims=True) / ms
+    colours = {"functional-nn": "#1f6fb4", "PyTorch": "#e08a3c", "Stock Flax": "#9a9a9a"}
+    for i, (label, colour) in enumerate(colours.items()):
+        axes.bar(places + (i - 1) * 0.27, speeds[:, i], 0.27, label=label, color=colour)
+    axes.bar_label(axes.containers[0], fmt="%.1fx")
+    axes.set(
+        xticks=places,
+        xticklabels=list(times),
+        ylabel="Training steps per second,\nover the faster peer's",
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=120)
+
+
 def report_speed(workloads, rounds, peak_gflops):
     print("| Workload | Ours, ms | PyTorch | Flax | Speed-up | Target | Of floor | MB | Flax's |")
     print("| --- " * 9 + "|")
-    ratios = []
+    ratios, times = [], {}
     for name, workload in workloads.items():
         contestants = {
             "ours": steps.our_step(workload),
@@ -59,6 +80,7 @@ def report_speed(workloads, rounds, peak_gflops):
             contestants["channels first"] = steps.torch_step(workload, torch.contiguous_format)
         ms = race(contestants, rounds=rounds, seconds=0.1)
         pytorch = min(ms["torch"], ms.get("channels first", math.inf))
+        times[name] = ms["ours"], pytorch, ms["flax"]
         ratios.append(min(pytorch, ms["flax"]) / ms["ours"])
         floor = floor_flops(workload) / peak_gflops / 1e6
         memory = (contestants[who].peak_bytes() / 1e6 for who in ("ours", "flax"))
@@ -69,6 +91,7 @@ def report_speed(workloads, rounds, peak_gflops):
             flush=True,
         )
     print(f"\nGeometric mean: {geometric_mean(ratios):.2f}x")
+    return times
 
 
 def report_losses(workloads):
@@ -90,6 +113,7 @@ def main():
     parser.add_argument("--losses", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak", type=float, default=205, help="the machine's GFLOP/s")
+    parser.add_argument("--chart", help="a picture file to draw the speeds in")
     arguments = parser.parse_args()
     table = UNTUNED if arguments.untuned else TUNED
     if unknown := set(arguments.names) - set(table):
@@ -98,7 +122,9 @@ def main():
     if arguments.losses:
         report_losses(workloads)
     else:
-        report_speed(workloads, arguments.rounds, arguments.peak)
+        times = report_speed(workloads, arguments.rounds, arguments.peak)
+        if arguments.chart:
+            draw_chart(times, arguments.chart)
 
 
 if __name__ == "__main__":
