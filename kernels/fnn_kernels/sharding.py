@@ -95,10 +95,12 @@ def partitioned(
             return _place(mesh, mesh_axes, axis)
 
         def on_device(*arrays: Array) -> list[Array]:
-            return [
-                lax.psum(y, mesh_axes) if axis is None and mesh_axes else y
-                for y, axis in zip(function(*arrays), axes_out, strict=True)
-            ]
+            # Under the caller's explicit mesh, JAX would add constraints that a shard cannot hold.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return [
+                    lax.psum(y, mesh_axes) if axis is None and mesh_axes else y
+                    for y, axis in zip(function(*arrays), axes_out, strict=True)
+                ]
 
         return mesh, on_device, list(map(place, axes_out)), tuple(map(place, axes_in))
 
