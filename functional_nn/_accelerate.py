@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from flax import nnx
 from fnn_kernels.sharding import devices_request
+from fnn_kernels.tangents import live_jvp, of_operands_at
 from jax import Array
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
@@ -173,33 +174,24 @@ def _rewritten_rules(parameters: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _bind_at(
-    places: Sequence[int], operands: Sequence[Any], primitive: Primitive, parameters: Parameters
-) -> Callable[..., Array]:
-    """The primitive as a function of only the operands at ``places``."""
-
-    def bind(*values: Array) -> Array:
-        merged = dict(enumerate(operands)) | dict(zip(places, values, strict=True))
-        return primitive.bind(*merged.values(), **dict(parameters))
-
-    return bind
+def _original(of: Original) -> Callable[..., Array]:
+    return partial(of[0].bind, **dict(of[1]))
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, of: Original, devices: Any) -> Any:
-    live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    primals, directions = ([values[i] for i in live] for values in (operands, tangents))
-    return _run(jax.jvp, _bind_at(live, operands, *of), primals, directions)
+    return _run(live_jvp, _original(of), operands, tangents)
 
 
 def _transpose(cotangent: Any, *operands: Any, of: Original, devices: Any) -> list[Array | None]:
     (place,) = (i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand))
-    pull = jax.linear_transpose(_bind_at([place], operands, *of), operands[place].aval)
+    linear = of_operands_at([place], _original(of), operands)
+    pull = jax.linear_transpose(linear, operands[place].aval)
     (gradient,) = _run(pull, ad.instantiate_zeros(cotangent))
     return [gradient if i == place else None for i in range(len(operands))]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, of: Original, devices: Any) -> Any:
-    return _run(jax.vmap(_bind_at(range(len(axes)), operands, *of), tuple(axes)), *operands), 0
+    return _run(jax.vmap(_original(of), tuple(axes)), *operands), 0
 
 
 def _lowering(implementation: Callable[..., Array]) -> Any:

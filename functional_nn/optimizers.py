@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from fnn_kernels import adam as kernels
+from fnn_kernels.precision import accumulator
 from jax import Array
 
 __all__ = ["adam", "chain", "step"]
@@ -85,7 +86,7 @@ def adam(
     """
 
     def zeros(parameter: Array) -> Array:
-        return jnp.zeros_like(parameter, jnp.promote_types(parameter.dtype, jnp.float32))
+        return jnp.zeros_like(parameter, accumulator(parameter.dtype))
 
     def init(params: Any) -> optax.ScaleByAdamState:
         moments = (jax.tree.map(zeros, params) for _ in range(2))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from fnn_kernels import batch_norm as kernels
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.precision import accumulator, wide
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -16,7 +17,6 @@ from functional_nn.ops._differentiable import compiled, differentiable, vary_lik
 from functional_nn.ops._linear import as_rows
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._normalization import as_features, check_eps
-from functional_nn.ops._numerics import accumulator, widen
 
 T = TypeVar("T")
 Statistics = tuple[Array, Array]
@@ -157,7 +157,7 @@ _batch_norm.defvjp(_batch_norm_fwd, _batch_norm_bwd)
 
 def _statistics(options: _Options, x: Array) -> Statistics:
     # One pass is accurate if it measures from near the mean. The middle of each example finds that.
-    middles = widen(x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])])
+    middles = wide(x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])])
     origin = lax.stop_gradient(as_rows(middles).sum(0) / _count(middles))
     sums = kernels.moments(as_rows(x), origin, implementation=options.implementation)
     offset, square = (total / _count(x) for total in sums)

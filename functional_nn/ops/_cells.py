@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from fnn_kernels import cells
 from fnn_kernels.cells import Arrays, Cell, clear_rows, select_rows
+from fnn_kernels.precision import wide
 from fnn_kernels.recurrent.definition import gate_cotangents, terms_of
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from functional_nn.ops._checks import as_array, as_floating, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._elementwise import FLOATS, promote
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 # The biases of the input's projection and of the state's.
 _Biases = tuple[Array | None, Array | None]
@@ -132,7 +133,7 @@ def _step_fwd(
     active: Array | None,
 ) -> tuple[list[Array], tuple]:
     # Clearing idle rows first keeps their NaNs out of every derivative.
-    *old, a, u = (clear_rows(active, widen(x)) for x in (*state, input_gates, hidden_gates))
+    *old, a, u = (clear_rows(active, wide(x)) for x in (*state, input_gates, hidden_gates))
     a, u = (x if bias is None else x + bias for x, bias in zip((a, u), biases, strict=True))
     new, saved = cell.forward(old, terms_of(cell, a, u))
     new = [x.astype(state[0].dtype) for x in new]
@@ -141,7 +142,7 @@ def _step_fwd(
 
 def _step_bwd(cell: Cell, residuals: tuple, dnew: Arrays) -> tuple:
     old, saved, active = residuals
-    dstate, dterms = cell.backward(old, saved, [clear_rows(active, widen(x)) for x in dnew])
+    dstate, dterms = cell.backward(old, saved, [clear_rows(active, wide(x)) for x in dnew])
     dgates = gate_cotangents(cell, dterms)
     dbiases = tuple(sum_to_shape(each, each.shape[-1:]) for each in dgates)
     return select_rows(active, dstate, dnew), *dgates, dbiases, None

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,7 +11,6 @@ from functional_nn.ops._arithmetic import divide, subtract
 from functional_nn.ops._checks import as_floating, check_rank
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._linear import gemm
-from functional_nn.ops._numerics import widen
 from functional_nn.ops._reductions import reduce_mean
 
 
@@ -26,7 +26,7 @@ def eigh(matrix: ArrayLike) -> tuple[Array, Array]:
     matrix = as_floating("eigh", matrix, "matrix")
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.shape[-1]:
         raise ValueError(f"eigh: matrix has shape {matrix.shape}, but needs [..., n, n], n > 0.")
-    values, vectors = _eigh(widen(matrix))
+    values, vectors = _eigh(wide(matrix))
     return values.astype(matrix.dtype), vectors.astype(matrix.dtype)
 
 
@@ -74,7 +74,7 @@ def pca(x: ArrayLike, *, components: int, center: bool = True) -> PrincipalCompo
 
     ``center=False`` keeps the mean in, as rspamd does. Gradient: through ``eigh``'s rule.
     """
-    x = widen(as_floating("pca", x))
+    x = wide(as_floating("pca", x))
     check_rank("pca", x, 2, layout="[examples, features]")
     if not len(x) or not 0 < components <= x.shape[1]:
         raise ValueError(f"pca: x of shape {x.shape} cannot give components={components}.")

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_array, broadcast_shape
 from functional_nn.ops._differentiable import Static, compiled, differentiable, has_tangent
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 Formula = Callable[..., Array]
 Rule = Callable[..., Any]
@@ -76,7 +77,7 @@ def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula
 
         @functools.wraps(formula)
         def value(*operands: Array) -> Array:
-            out = formula(*map(widen, operands))
+            out = formula(*map(wide, operands))
             narrowed = has_tangent(out) and out.dtype != operands[0].dtype
             return out.astype(operands[0].dtype) if narrowed else out
 
@@ -104,7 +105,7 @@ def _with_rule(value: Formula, rule: Rule, parameters: list[str]) -> Formula:
 
     def bwd(residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
         saved, shapes = residuals
-        cotangents = rule(widen(cotangent), *map(widen, saved))
+        cotangents = rule(wide(cotangent), *map(wide, saved))
         if len(parameters) == 1:
             return (cotangents,)
         return tuple(

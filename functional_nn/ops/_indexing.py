@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -21,7 +22,7 @@ from functional_nn.ops._checks import (
     normalize_axis,
 )
 from functional_nn.ops._differentiable import Static, differentiable
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 
 def take(x: ArrayLike, indices: ArrayLike, *, axis: int = 0) -> Array:
@@ -147,8 +148,8 @@ _gather.defvjp(_gather_fwd, _gather_bwd)
 def _scatter_add(along: bool, axis: int, x: Array, indices: Array, updates: Array) -> Array:
     places: list[Any] = list(jnp.indices(x.shape, sparse=True)) if along else [slice(None)] * x.ndim
     places[axis] = indices
-    updates = _spoil(along, axis, x.shape, indices, widen(updates))
-    at = widen(x).at[tuple(places)]
+    updates = _spoil(along, axis, x.shape, indices, wide(updates))
+    at = wide(x).at[tuple(places)]
     return at.add(updates, mode="clip", wrap_negative_indices=False).astype(x.dtype)
 
 

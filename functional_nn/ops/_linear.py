@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from fnn_kernels import dense as kernels
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.precision import accumulator, wide
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,7 +21,7 @@ from functional_nn.ops._checks import (
 )
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._named_activations import activation_function
-from functional_nn.ops._numerics import accumulator, sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 from functional_nn.ops._rowwise import rowwise
 
 
@@ -105,7 +106,7 @@ def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, A
     dx = _dense(_Options(not transposed, False, implementation), dy, kernel, None)
     if transposed:
         dkernel, _ = kernels.weight_gradients(dy, x, False, implementation)
-        return dx, dkernel, widen(dy).sum(0)
+        return dx, dkernel, wide(dy).sum(0)
     return dx, *kernels.weight_gradients(x, dy, bias is not None, implementation)
 
 
@@ -231,7 +232,7 @@ _gemm.defvjp(_gemm_fwd, _gemm_bwd)
 def _product_like(operand: Array, a: Array, b: Array) -> Array:
     """``a @ b`` summed to ``operand``'s shape, without storing a product for each batch entry."""
     if a.shape[-1] == 1:  # XLA's product is slow on these.
-        return sum_to_shape(widen(a) * b, operand.shape)
+        return sum_to_shape(wide(a) * b, operand.shape)
     rank = max(a.ndim, b.ndim)
 
     def labels(x: Array) -> list[int]:

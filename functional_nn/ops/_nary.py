@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from fnn_kernels.precision import wide
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, as_indices, check_shape, in_range, nan_unless
 from functional_nn.ops._differentiable import Static, compiled, differentiable
 from functional_nn.ops._elementwise import promote_alike
-from functional_nn.ops._numerics import widen
 
 
 @compiled
@@ -23,13 +23,13 @@ def average(arrays: Sequence[ArrayLike]) -> Array:
 
 @differentiable
 def _average(arrays: list[Array]) -> Array:
-    total = functools.reduce(jnp.add, map(widen, arrays))
+    total = functools.reduce(jnp.add, map(wide, arrays))
     return (total / len(arrays)).astype(arrays[0].dtype)
 
 
 _average.defvjp(
     lambda arrays: (_average(arrays), Static(len(arrays))),
-    lambda count, dy: ([widen(dy) / count.value] * count.value,),
+    lambda count, dy: ([wide(dy) / count.value] * count.value,),
 )
 
 

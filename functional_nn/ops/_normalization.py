@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from fnn_kernels import layer_norm as kernels
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.precision import wide
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,7 +13,6 @@ from functional_nn.ops._arithmetic import add, multiply
 from functional_nn.ops._checks import as_floating, check_broadcasts_to
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._linear import as_rows
-from functional_nn.ops._numerics import widen
 
 
 @compiled
@@ -54,9 +54,9 @@ def layer_norm(
     check_broadcasts_to("layer_norm", bias, x.shape, "bias")
     rows = as_rows(x)
     if max(scale.ndim, bias.ndim) > 1:
-        z = _layer_norm(eps, implementation, widen(rows), ones, zeros).reshape(x.shape)
+        z = _layer_norm(eps, implementation, wide(rows), ones, zeros).reshape(x.shape)
         return add(multiply(z, scale), bias).astype(x.dtype)
-    scale, bias = (jnp.broadcast_to(widen(each), features) for each in (scale, bias))
+    scale, bias = (jnp.broadcast_to(wide(each), features) for each in (scale, bias))
     return _layer_norm(eps, implementation, rows, scale, bias).reshape(x.shape)
 
 
@@ -116,7 +116,7 @@ def _stdnorm_fwd(x: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _stdnorm_bwd(residuals: tuple[Array, Array], dy: Array) -> tuple[Array]:
     z, deviation = residuals
-    return (kernels.project_out(z, widen(dy)) / deviation,)
+    return (kernels.project_out(z, wide(dy)) / deviation,)
 
 
 _stdnorm.defvjp(_stdnorm_fwd, _stdnorm_bwd)

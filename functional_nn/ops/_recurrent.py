@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fnn_kernels import cells
 from fnn_kernels.cells import Cell, clear_rows
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.precision import accumulator
 from fnn_kernels.recurrent.definition import active_steps
 from jax import Array
 from jax.typing import ArrayLike
@@ -23,7 +24,6 @@ from functional_nn.ops._checks import (
 from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._linear import dense
 from functional_nn.ops._normalization import layer_norm
-from functional_nn.ops._numerics import accumulator
 from functional_nn.ops._recurrence import Recurrence, recurrence
 
 NormScales = tuple[ArrayLike, ArrayLike]
@@ -158,13 +158,13 @@ def _run_compiled(
     op: str, how: Recurrence, x: Array, weights: tuple, state: list, lengths: Array | None
 ) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, *jax.tree.leaves((weights, state)))
-    wide = accumulator(dtype)
+    working = accumulator(dtype)
     input_kernel, hidden_kernel, bias, hidden_bias, norm_scales = jax.tree.map(
-        lambda weight: weight.astype(wide), _checked_weights(op, how.cell, x, *weights)
+        lambda weight: weight.astype(working), _checked_weights(op, how.cell, x, *weights)
     )
     (batch, time, _), hidden = x.shape, len(hidden_kernel)
-    state = [_initial_state(op, part, (batch, hidden)).astype(wide) for part in state]
-    x = x.astype(wide)
+    state = [_initial_state(op, part, (batch, hidden)).astype(working) for part in state]
+    x = x.astype(working)
     if lengths is not None:
         x = _unpadded(x, lengths)
         lengths = jnp.where(in_range(lengths, time + 1), lengths, time).astype(jnp.int32)

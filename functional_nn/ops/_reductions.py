@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fnn_kernels.precision import wide
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -21,7 +22,6 @@ from functional_nn.ops._checks import (
 )
 from functional_nn.ops._differentiable import Static, compiled, differentiable, has_tangent
 from functional_nn.ops._elementwise import NUMBERS, REALS, promote
-from functional_nn.ops._numerics import widen
 
 
 @compiled
@@ -109,7 +109,7 @@ def _reduce(
         _check_not_empty(op, x, axes)
     if dtype is None:
         dtype = x.dtype if needs_elements else jax.eval_shape(jnp.sum, x).dtype
-    y = core(axes, widen(x.astype(jnp.result_type(x.dtype, dtype)))).astype(dtype)
+    y = core(axes, wide(x.astype(jnp.result_type(x.dtype, dtype)))).astype(dtype)
     return y if keepdims else y.squeeze(axes)
 
 
@@ -159,15 +159,15 @@ def _mean(axes: Shape, x: Array) -> Array:
     if has_tangent(x):
         return x.mean(axes, keepdims=True)
     # The mean of integers always fits their dtype, though their sum may not.
-    wide = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-    count = np.asarray(_count(axes, x.shape), wide.dtype)
+    whole = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+    count = np.asarray(_count(axes, x.shape), whole.dtype)
 
     def add(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         carry = one[1] >= count - other[1]
         return one[0] + other[0] + carry, one[1] + other[1] - carry * count
 
-    zero = np.zeros((), wide.dtype)
-    quotient, remainder = lax.reduce(jnp.divmod(wide, count), (zero, zero), add, axes)
+    zero = np.zeros((), whole.dtype)
+    quotient, remainder = lax.reduce(jnp.divmod(whole, count), (zero, zero), add, axes)
     truncated = quotient + ((quotient < 0) & (remainder > 0))
     return jnp.expand_dims(truncated, axes).astype(x.dtype)
 
@@ -258,7 +258,7 @@ def l2_norm(x: ArrayLike) -> Array:
         '5e+20'
     """
     x = as_floating("l2_norm", x)
-    return _l2_norm(widen(x)).astype(x.dtype)
+    return _l2_norm(wide(x)).astype(x.dtype)
 
 
 @differentiable

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from fnn_kernels.tangents import live_jvp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
@@ -48,12 +49,7 @@ def _run(*operands: Array, call: _Call, jaxpr: Any) -> Array:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, call: _Call, jaxpr: Any) -> Any:
-    live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    return jax.jvp(
-        lambda varied: call(*(dict(enumerate(operands)) | varied).values()),
-        [{i: operands[i] for i in live}],
-        [live],
-    )
+    return live_jvp(call, operands, tangents)
 
 
 def _batch(

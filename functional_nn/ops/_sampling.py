@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from fnn_kernels.precision import accumulator
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn.ops._checks import as_floating
 from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._dropout import check_key, shard_index
-from functional_nn.ops._numerics import accumulator
 
 
 def sample_normal(scale: ArrayLike, key: Array) -> Array:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from fnn_kernels.precision import wide
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -22,7 +23,7 @@ from functional_nn.ops._checks import (
 )
 from functional_nn.ops._differentiable import Static, compiled, differentiable
 from functional_nn.ops._elementwise import promote_alike, promote_list
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 
 def reshape(x: ArrayLike, shape: int | Sequence[int]) -> Array:
@@ -184,7 +185,7 @@ def _pad(edges: _Edges, x: Array, fill: Array) -> Array:
 def _pad_bwd(edges: _Edges, _: None, dy: Array) -> tuple[Array, Array]:
     dx = _pad(tuple((-before, -after) for before, after in edges), dy, jnp.zeros((), dy.dtype))
     filled = _pad(edges, jnp.zeros_like(dx, bool), jnp.bool_(True))
-    return dx, jnp.where(filled, widen(dy), 0).sum()
+    return dx, jnp.where(filled, wide(dy), 0).sum()
 
 
 _pad.defvjp(lambda edges, x, fill: (_pad(edges, x, fill), None), _pad_bwd)

@@ -3,12 +3,13 @@
 from functools import partial
 
 import jax.numpy as jnp
+from fnn_kernels.precision import accumulator, wide
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
-from functional_nn.ops._numerics import accumulator, sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 _PROBABILITY_FLOOR = 1e-9
 
@@ -32,12 +33,12 @@ def mse(prediction: ArrayLike, target: ArrayLike) -> Array:
 
 @differentiable
 def _mse(prediction: Array, target: Array) -> Array:
-    error = widen(prediction) - target
+    error = wide(prediction) - target
     return (error * error).mean(-1).astype(jnp.result_type(prediction, target))
 
 
 def _mse_fwd(prediction: Array, target: Array) -> tuple[Array, Array]:
-    return _mse(prediction, target), widen(prediction) - target
+    return _mse(prediction, target), wide(prediction) - target
 
 
 def _mse_bwd(error: Array, dy: Array) -> tuple[Array, Array]:
@@ -122,7 +123,7 @@ def _divergence_fwd(outcomes: _Outcomes, *operands: Array) -> tuple[Array, tuple
 def _divergence_bwd(outcomes: _Outcomes, operands: tuple, dy: Array) -> tuple[Array, ...]:
     prediction, target, weights = operands
     terms, by_prediction, by_target = _terms_and_slopes(outcomes, prediction, target)
-    dy = widen(dy)[..., None]
+    dy = wide(dy)[..., None]
     dweights = sum_to_shape(dy * terms, jnp.shape(weights))
     return dy * weights * by_prediction, dy * weights * by_target, dweights
 
@@ -134,8 +135,8 @@ def _terms_and_slopes(outcomes: _Outcomes, prediction: Array, target: Array) -> 
     """Each element's divergence, and its slopes in the prediction and in the target."""
     terms = by_prediction = by_target = jnp.zeros((), accumulator(target.dtype))
     for offset, sign in outcomes:
-        p = jnp.maximum(offset + sign * widen(prediction), _PROBABILITY_FLOOR)
-        t = offset + sign * widen(target)
+        p = jnp.maximum(offset + sign * wide(prediction), _PROBABILITY_FLOOR)
+        t = offset + sign * wide(target)
         # Replacing the zeros inside the logarithm too keeps higher derivatives finite.
         log_ratio = jnp.log(jnp.where(t <= 0, 1, t) / p)
         terms += jnp.where(t <= 0, 0, t * log_ratio)

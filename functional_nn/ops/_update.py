@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_array, check_broadcasts_to, check_shape
 from functional_nn.ops._differentiable import compiled, differentiable
 from functional_nn.ops._elementwise import NUMBERS, promote
-from functional_nn.ops._numerics import sum_to_shape, widen
+from functional_nn.ops._numerics import sum_to_shape
 
 
 @partial(compiled, traced=("alpha", "beta", "bias", "disable"))
@@ -45,7 +46,7 @@ def add_update(
 def _add_update(
     dest: Array, delta: Array, alpha: Array, beta: Array, bias: Array, disable: Array
 ) -> Array:
-    mixed = (alpha * widen(dest) + beta * widen(delta) + bias).astype(dest.dtype)
+    mixed = (alpha * wide(dest) + beta * wide(delta) + bias).astype(dest.dtype)
     copy = (alpha == 0) & (beta == 1) & (bias == 0)
     return jnp.where(disable, dest, jnp.where(copy, delta, mixed))
 
@@ -56,7 +57,7 @@ def _add_update_fwd(*operands: Array) -> tuple[Array, Any]:
 
 def _add_update_bwd(operands: Any, dy: Array) -> tuple[Array | None, ...]:
     dest, delta, alpha, beta, _, disable = operands
-    dy = widen(dy)
+    dy = wide(dy)
     others = sum_to_shape(beta * dy, delta.shape), (dy * dest).sum(), (dy * delta).sum(), dy.sum()
     return jnp.where(disable, dy, alpha * dy), *(jnp.where(disable, 0, d) for d in others), None
 

@@ -5,14 +5,14 @@ from jax import Array
 
 from fnn_kernels.dispatch import Implementation, Operation
 from fnn_kernels.gemm import gemm
-from fnn_kernels.precision import wide
+from fnn_kernels.precision import accumulator, wide
 
 _LEAST_PRODUCTS = 100_000
 _LEAST_ROWS = 12  # Fewer do not repay packing the weights.
 
 
 def _output(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, relu: bool) -> Array:
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    dtype = accumulator(x.dtype)
     y = jnp.matmul(x, kernel.T if transposed else kernel, preferred_element_type=dtype)
     y = y if bias is None else y + bias
     return (jnp.maximum(y, 0) if relu else y).astype(x.dtype)
@@ -29,7 +29,7 @@ def _output_is_large(x: Array, kernel: Array, bias: Array | None, **options: boo
 
 
 def _weight_gradients(x: Array, dy: Array, *, with_bias: bool) -> list[Array]:
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    dtype = accumulator(x.dtype)
     return [jnp.matmul(x.T, dy, preferred_element_type=dtype), *[wide(dy).sum(0)] * with_bias]
 
 

@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from fnn_kernels import sharding
 from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
 from fnn_kernels.compiler.call import run_compiled
+from fnn_kernels.tangents import live_jvp
 
 Implementation = Literal["xla", "pallas"] | None
 Axes = tuple[int | None, ...]
@@ -177,13 +178,7 @@ def _lower(context: Any, *values: Any, call: Call, devices: Any, on_cpu: bool) -
 
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: Call, devices: Any) -> Any:
-    live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
-    def definition(*varied: Array) -> list[Array]:
-        operands = dict(enumerate(arrays)) | dict(zip(live, varied, strict=True))
-        return call.definition(*operands.values())
-
-    _, pushed = jax.jvp(definition, [arrays[i] for i in live], [tangents[i] for i in live])
+    _, pushed = live_jvp(call.definition, arrays, tangents)
     return call.bind(arrays), [
         ad.Zero(jax.typeof(tangent)) if tangent.dtype == jax.dtypes.float0 else tangent
         for tangent in pushed

@@ -2,8 +2,16 @@
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
+
+
+def accumulator(dtype: DTypeLike) -> DTypeLike:
+    """The dtype in which to sum ``dtype``: float32 for half precision, otherwise itself."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.float32 if narrow else dtype
 
 
 def wide(x: Array) -> Array:
-    """``x`` in at least float32."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    """``x`` in its accumulator's dtype."""
+    dtype = accumulator(x.dtype)
+    return x if dtype == x.dtype else x.astype(dtype)
