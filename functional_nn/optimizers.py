@@ -1,6 +1,5 @@
 """optax transformations that make one pass over the parameters."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,43 +16,57 @@ __all__ = ["adam", "chain", "step"]
 _Update = Callable[..., tuple[Any, Any]]
 
 
-class _Fused(optax.GradientTransformation):
+class _Fused(optax.GradientTransformationExtraArgs):
     """A transformation that can also add its updates to the parameters as it computes them."""
 
     apply: _Update
 
 
-def _fused(transformation: optax.GradientTransformation, apply: _Update) -> _Fused:
-    fused = _Fused(*transformation)
+def _fused(init: Callable[[Any], Any], update: _Update, apply: _Update) -> _Fused:
+    fused = _Fused(init, update)
     fused.apply = apply
     return fused
 
 
 def step(
-    optimizer: optax.GradientTransformation, gradients: Any, state: Any, parameters: Any
+    optimizer: optax.GradientTransformation,
+    gradients: Any,
+    state: Any,
+    parameters: Any,
+    **extra_args: Any,
 ) -> tuple[Any, Any]:
     """The new parameters and state: ``optimizer.update``, then ``optax.apply_updates``.
 
     It takes any optax transformation. For those of this module, the two become one pass.
+    ``extra_args``, such as the loss as ``value``, go to the transformations that take them.
     """
     if isinstance(optimizer, _Fused):
-        return optimizer.apply(gradients, state, parameters)
-    updates, state = optimizer.update(gradients, state, parameters)
+        return optimizer.apply(gradients, state, parameters, **extra_args)
+    update = optax.with_extra_args_support(optimizer).update
+    updates, state = update(gradients, state, parameters, **extra_args)
     return optax.apply_updates(parameters, updates), state
 
 
 def chain(*transformations: optax.GradientTransformation) -> optax.GradientTransformation:
     """``optax.chain``, except that ``step`` still fuses the last transformation."""
+    if not transformations:
+        return optax.identity()
 
-    def apply(gradients: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
+    def apply(gradients: Any, state: Any, parameters: Any, **extra_args: Any) -> tuple[Any, Any]:
+        if len(state) != len(transformations):
+            raise ValueError(
+                f"chain: the state has {len(state)} parts, but needs {len(transformations)}, one "
+                "for each transformation. Make it with the chain's own init()."
+            )
         earlier = []
         for transformation, own in zip(transformations[:-1], state, strict=False):
-            gradients, own = transformation.update(gradients, own, parameters)
+            update = optax.with_extra_args_support(transformation).update
+            gradients, own = update(gradients, own, parameters, **extra_args)
             earlier.append(own)
-        parameters, last = step(transformations[-1], gradients, state[-1], parameters)
+        parameters, last = step(transformations[-1], gradients, state[-1], parameters, **extra_args)
         return parameters, (*earlier, last)
 
-    return _fused(optax.chain(*transformations), apply)
+    return _fused(*optax.chain(*transformations), apply)
 
 
 def adam(
@@ -63,7 +76,7 @@ def adam(
     eps: float = 1e-8,
     *,
     weight_decay: float = 0.0,
-    mask: Callable[[Any], Any] | None = None,
+    mask: Any = None,
 ) -> optax.GradientTransformation:
     """``optax.adam``, or ``optax.adamw`` given ``weight_decay``: the same updates, to rounding.
 
@@ -76,7 +89,7 @@ def adam(
         b2: Likewise for the second.
         eps: Added to the second moment's square root.
         weight_decay: Each step also takes ``learning_rate * weight_decay`` of each parameter.
-        mask: Gives, for the parameters, a tree of booleans that says which ones decay.
+        mask: A tree of booleans that says which parameters decay, or a function that gives one.
 
     Example:
         >>> optimizer, weights = adam(0.5), jnp.zeros(2)
@@ -92,26 +105,40 @@ def adam(
         moments = (jax.tree.map(zeros, params) for _ in range(2))
         return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), *moments)
 
-    def run(applies: bool, updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        if params is None and weight_decay:
+    decaying = isinstance(weight_decay, jax.core.Tracer) or bool(weight_decay)
+
+    def run(applies: bool, updates: Any, state: Any, params: Any = None, **_: Any) -> Any:
+        if params is None and decaying:
             raise ValueError("adam: weight_decay needs the parameters, but update() got none.")
         params = updates if params is None else params
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        count = optax.safe_increment(state.count)
-        # The corrections for the moments' start at zero fold into the step size and epsilon.
-        root = jnp.sqrt(_correction(b2, count))
-        rates = jnp.stack([-rate * root / _correction(b1, count), eps * root, -rate * weight_decay])
-        chosen = mask(params) if mask and weight_decay else bool(weight_decay)
-        decays = tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(chosen, params))))
-        tree: Any = jax.tree.structure(params)
-        groups = zip(*map(tree.flatten_up_to, (params, updates, state.mu, state.nu)), strict=True)
-        results = kernels.step(kernels.Adam(b1, b2, decays, applies), rates, list(groups))
-        result, first, second = (tree.unflatten(x[i] for x in results) for i in range(3))
-        return result, optax.ScaleByAdamState(count, first, second)
+        chosen = (mask(params) if callable(mask) else mask) if decaying else False
+        decays = jax.tree.leaves(jax.tree.broadcast(True if chosen is None else chosen, params))
+        # Subtracted here, before a Python number is rounded to float32.
+        settings = rate, 1 - b1, 1 - b2, eps, weight_decay
+        adam = kernels.Adam(tuple(map(bool, decays)), applies)
+        return _adam_step(adam, settings, updates, state, params)
 
-    return _fused(optax.GradientTransformation(init, partial(run, False)), partial(run, True))
+    return _fused(init, partial(run, False), partial(run, True))
 
 
-def _correction(decay: float, count: Array) -> Array:
-    """``1 - decay ** count``, without the cancellation."""
-    return -jnp.expm1(count * (math.log(decay) if decay else -math.inf))
+@partial(jax.jit, static_argnums=0, inline=True)
+def _adam_step(
+    adam: kernels.Adam, settings: tuple[Array, ...], gradients: Any, state: Any, parameters: Any
+) -> tuple[Any, optax.ScaleByAdamState]:
+    rate, first_share, second_share, eps, weight_decay = settings
+    count = optax.safe_increment(state.count)
+    # The corrections for the moments' start at zero fold into the step size and epsilon.
+    root = jnp.sqrt(_correction(second_share, count))
+    step_size = -rate * root / _correction(first_share, count)
+    rates = jnp.stack([step_size, eps * root, -rate * weight_decay, first_share, second_share])
+    tree: Any = jax.tree.structure(parameters)
+    groups = zip(*map(tree.flatten_up_to, (parameters, gradients, state.mu, state.nu)), strict=True)
+    results = kernels.step(adam, rates, list(groups))
+    result, first, second = (tree.unflatten(x[i] for x in results) for i in range(3))
+    return result, optax.ScaleByAdamState(count, first, second)
+
+
+def _correction(share: Array, count: Array) -> Array:
+    """``1 - (1 - share) ** count``, without the cancellation."""
+    return -jnp.expm1(count * jnp.log1p(-share))

@@ -10,9 +10,8 @@ from functional_nn import optimizers
 def descend(optimizer, parameters):
     def step(carry, _):
         parameters, state = carry
-        return optimizers.step(
-            optimizer, jax.tree.map(jnp.sin, parameters), state, parameters
-        ), None
+        gradients = jax.tree.map(jnp.sin, parameters)
+        return optimizers.step(optimizer, gradients, state, parameters, value=1.0), None
 
     return jax.lax.scan(step, (parameters, optimizer.init(parameters)), length=5)[0][0]
 
@@ -35,3 +34,24 @@ def test_half_precision_parameters_keep_their_dtype():
     result = descend(optimizers.chain(optimizers.adam(1e-5)), parameters)
     assert result.dtype == jnp.float16
     np.testing.assert_allclose(result, 5e-5, rtol=0.05)
+
+
+OPTIMIZERS = {
+    "chain of one": lambda chain, adam: chain(optax.sgd(0.1, momentum=0.5)),
+    "nested chains": lambda chain, adam: chain(chain(adam(0.1, weight_decay=0.1))),
+    "traced settings": lambda chain, adam: optax.inject_hyperparams(adam)(0.1, weight_decay=0.2),
+    "extra arguments": lambda chain, adam: optax.chain(
+        chain(adam(0.1, weight_decay=0.1, mask=[True, False]), optax.contrib.reduce_on_plateau())
+    ),
+    "nothing to update": lambda chain, adam: optax.masked(adam(0.1), [False, False]),
+}
+
+
+@pytest.mark.parametrize("build", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_they_combine_as_those_of_optax_do(build):
+    @jax.jit
+    def both(parameters):
+        pair = build(optimizers.chain, optimizers.adam), build(optax.chain, optax.adamw)
+        return [descend(optimizer, parameters) for optimizer in pair]
+
+    np.testing.assert_allclose(*both([np.float32([1, 2]), np.float32([3, 4])]), rtol=1e-5)

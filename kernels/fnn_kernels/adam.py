@@ -10,22 +10,21 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import cpu_call
+from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
-from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, minimum, steps_for, unravel
+from fnn_kernels.loops import Index, Ref, cdiv, floats, loop, share, steps_for, unravel
 from fnn_kernels.rows import Part, along
 
 _LEAST_ELEMENTS = 8 * 1024
+_LONGEST_PIECE = 16 * 1024
 
 
 class Adam(NamedTuple):
     """What is fixed about the step."""
 
-    b1: float
-    b2: float
     decays: tuple[bool, ...]
     """Whether each parameter has weight decay."""
     applies: bool
@@ -34,9 +33,9 @@ class Adam(NamedTuple):
 
 def _formula(adam: Adam, decays: bool, rates: Sequence[Array], *arrays: Array) -> list[Array]:
     parameter, gradient, first, second = (x.astype(arrays[-1].dtype) for x in arrays)
-    step_size, eps, decay = (rate.astype(first.dtype) for rate in rates)
-    first = adam.b1 * first + (1 - adam.b1) * gradient
-    second = adam.b2 * second + (1 - adam.b2) * (gradient * gradient)
+    step_size, eps, decay, first_share, second_share = (rate.astype(first.dtype) for rate in rates)
+    first = (1 - first_share) * first + first_share * gradient
+    second = (1 - second_share) * second + second_share * (gradient * gradient)
     update = step_size * first / (jnp.sqrt(second) + eps)
     update = update + decay * parameter if decays else update
     return [(parameter + update if adam.applies else update).astype(arrays[0].dtype), first, second]
@@ -54,32 +53,42 @@ def _update_rows(
     adam: Adam, decays: bool, rates: list[Array], steps: int, refs: Sequence[Ref]
 ) -> None:
     *leading, width = refs[0].shape
-    rows = math.prod(leading)
-    first = pl.program_id(0) * cdiv(rows, steps)
 
-    @loop(minimum(cdiv(rows, steps), rows - first))
-    def _(row: Index) -> None:
-        index = unravel(first + row, leading) if leading else []
+    def update(index: Sequence[Index], part: Part) -> None:
+        results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
+        for ref, result in zip(refs[4:], results, strict=True):
+            ref[*index, part] = result
 
-        @along(width)
-        def _(part: Part) -> None:
-            results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
-            for ref, result in zip(refs[4:], results, strict=True):
-                ref[*index, part] = result
+    # A long row is cut into pieces, so that even a single one is shared between the steps.
+    piece = min(width, _LONGEST_PIECE)
+    sizes = *leading, cdiv(width, piece)
+    first, count = share(math.prod(sizes), steps, pl.program_id(0))
+
+    @loop(count)
+    def _(item: Index) -> None:
+        *index, number = unravel(first + item, sizes)
+
+        def run(size: int) -> None:
+            along(size)(lambda part: update(index, pl.ds(number * piece + part.start, part.size)))
+
+        if width % piece:
+            lax.cond(number < width // piece, partial(run, piece), partial(run, width % piece))
+        else:
+            run(piece)
 
 
 def _adam_kernel(adam: Adam, steps: int, rates_ref: Ref, *refs: Ref) -> None:
     """Each step takes a share of every array's rows, as the kernels that made the gradients did."""
     inputs, outputs = refs[: 4 * len(adam.decays)], refs[4 * len(adam.decays) :]
-    rates = [rates_ref[i] for i in range(3)]
+    rates = [rates_ref[i] for i in range(rates_ref.shape[0])]
     for i, decays in enumerate(adam.decays):
         own = *inputs[4 * i : 4 * i + 4], *outputs[3 * i : 3 * i + 3]
         _update_rows(adam, decays, rates, steps, own)
 
 
 def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
-    # Reshaping an array would make XLA copy it, so only scalars are.
-    operands = [jnp.atleast_1d(x) for x in arrays]
+    # Reshaping an array would make XLA copy it, so only those with very short rows are.
+    operands = [x if x.shape[-1:] >= (current_cpu().lanes,) else x.ravel() for x in arrays]
     shapes = [x.shape for x in operands[::4]]
     overwritten = 0 if adam.applies else 1, 2, 3
     steps = steps_for(sum(map(math.prod, shapes)))
@@ -105,9 +114,12 @@ def step(adam: Adam, rates: Array, groups: Sequence[Sequence[Array]]) -> list[Se
 
     Args:
         adam: The fixed options.
-        rates: The negated step size, epsilon, and the negated share that weight decay takes.
+        rates: The negated step size, epsilon, the negated share that weight decay takes, and the
+            share of each moment that the gradient replaces.
         groups: Each parameter, its gradient and its two moments.
     """
+    if not groups:
+        return []
     axes = (None,) * (1 + 4 * len(groups)), (None,) * (3 * len(groups))
     operation = Operation("adam", _definition, _by_kernel, *axes, _is_large)
     results = operation(rates, *(x for group in groups for x in group), adam=adam)
