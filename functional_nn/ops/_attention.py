@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_rank, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._dropout import DropoutMask, dropout_mask
 from functional_nn.ops._elementwise import FLOATS, promote
 from functional_nn.ops._softmax import as_mask

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable, vary_like
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable, vary_like
 from functional_nn.ops._linear import as_rows
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._normalization import as_features, check_eps

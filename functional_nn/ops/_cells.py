@@ -10,8 +10,9 @@ from fnn_kernels.recurrent.definition import gate_cotangents, terms_of
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, as_floating, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._checks import as_floating, as_operand, check_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._elementwise import FLOATS, promote
 from functional_nn.ops._numerics import sum_to_shape
 
@@ -174,6 +175,6 @@ def _checked(
 def _as_rows(op: str, mask: ArrayLike | None, state: Array) -> Array | None:
     if mask is None:
         return None
-    mask = as_array(mask)
+    mask = as_operand(op, mask, "mask")
     check_shape(op, mask, state.shape[:-1], "mask")
     return mask[..., None] != 0

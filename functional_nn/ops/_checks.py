@@ -1,8 +1,9 @@
 """Argument checks that the operators share. Each error names the operator and what it received."""
 
 import operator
+import reprlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,39 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+T = TypeVar("T")
 Axes = int | Sequence[int] | None
 Shape = tuple[int, ...]
 
 
 def as_array(x: ArrayLike) -> Array:
+    """``as_operand`` where the operator has no name."""
+    return as_operand("an operator", x)
+
+
+def as_operand(op: str, x: Any, name: str = "x") -> Array:
     """``jnp.asarray``, without its cost for what is already an array."""
-    return x if isinstance(x, Array) else jnp.asarray(x)
+    if isinstance(x, Array):
+        return x
+    try:
+        return jnp.asarray(x)
+    except (TypeError, ValueError):
+        raise not_an_array(op, x, name) from None
+
+
+def as_operands(op: str, tree: T, name: str) -> T:
+    """A pytree with ``as_operand`` of each leaf."""
+    return jax.tree.map(lambda leaf: as_operand(op, leaf, name), tree)
+
+
+def not_an_array(op: str, x: Any, name: str) -> TypeError:
+    """The error for an operand that holds something other than numbers."""
+    return TypeError(f"{op}: {name} is {reprlib.repr(x)}, but needs to be an array of numbers.")
 
 
 def as_floating(op: str, x: ArrayLike, name: str = "x") -> Array:
     """``x`` as an array, which must have a floating-point dtype."""
-    array = as_array(x)
+    array = as_operand(op, x, name)
     if array.dtype.kind != "f" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
             f"{op}: {name} has dtype {array.dtype}, but needs a floating-point one. "
@@ -32,7 +54,7 @@ def as_floating(op: str, x: ArrayLike, name: str = "x") -> Array:
 
 def as_integer(op: str, x: ArrayLike, name: str = "x") -> Array:
     """``x`` as an array, which must have an integer dtype."""
-    array = as_array(x)
+    array = as_operand(op, x, name)
     _check_integer(op, array.dtype, name)
     return array
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from functional_nn.ops._checks import as_operands
 from functional_nn.ops._differentiable import has_tangent, vary_like, varying_axes
 
 
@@ -46,11 +47,12 @@ def close_step(
         state: The first state. Python scalars in it take the dtype that the function returns.
         others: Arrays that decide which steps run, so that all of the state depends on them.
     """
-    state = vary_like(jax.tree.map(jnp.asarray, state), others)
+    state = vary_like(as_operands(op, state, "the state"), others)
     step = trace(state)
     while step.structure == jax.tree.structure(state):
         adopted = jax.tree.map(_adopt_type, state, step.result_types())
-        if jax.tree.map(jax.typeof, adopted) == jax.tree.map(jax.typeof, state):
+        pairs = zip(jax.tree.leaves(adopted), jax.tree.leaves(state), strict=True)
+        if all(new is old or jax.typeof(new) == jax.typeof(old) for new, old in pairs):
             break
         state, step = adopted, trace(adopted)
     check_same_types(op, "the state is", state, "the function returns", step.result_types())
@@ -70,11 +72,19 @@ def vary_each(tree: Any, like: Any) -> Any:
 
 def check_same_types(op: str, first_is: str, first: Any, second_is: str, second: Any) -> None:
     """Two pytrees must agree in structure, shapes and dtypes."""
-    one, other = (
-        jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree) for tree in (first, second)
-    )
-    if jax.tree.flatten(one) != jax.tree.flatten(other):
+    if _layout(first) != _layout(second):
+        one, other = describe(first), describe(second)
         raise TypeError(f"{op}: {first_is} {one}, but {second_is} {other}. They must match.")
+
+
+def _layout(tree: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(x.shape, x.dtype) for x in leaves]
+
+
+def describe(tree: Any) -> Any:
+    """Each array's dtype and shape, for an error."""
+    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
 
 
 def check_leading(op: str, xs: Any, shape: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, as_indices, check_shape, nan_unless
+from functional_nn.ops._checks import as_indices, as_operand, as_operands, check_shape, nan_unless
 from functional_nn.ops._closures import (
     Closure,
     add_trees,
@@ -27,6 +27,7 @@ from functional_nn.ops._closures import (
     choose,
     close,
     close_step,
+    describe,
     inexact,
     pull_back,
     vary_each,
@@ -44,7 +45,7 @@ def cond(
 
     Gradient: that of the branch taken.
     """
-    predicate = as_array(predicate)
+    predicate, args = as_operand("cond", predicate, "predicate"), as_operands("cond", args, "args")
     _check_flag("cond", predicate, "predicate is")
     branches = close(if_true, *args), close(if_false, *args)
     first, second = (branch.result_types() for branch in branches)
@@ -83,22 +84,29 @@ def while_loop(
     *,
     max_steps: int,
 ) -> State:
-    """``while condition(state): state = body(state)``, for at most ``max_steps`` steps.
+    """``while condition(state): state = body(state)``, which must end within ``max_steps`` steps.
+
+    A loop that needs more is an error, or if traced gives NaN in its value and gradient. To stop
+    early on purpose, count the steps in the state and test that in ``condition``.
 
     Gradient: the chain rule through the steps that ran. It keeps ``2 * sqrt(max_steps)`` states
-    and runs each step twice more. If ``condition`` still holds of the result, the bound was hit.
+    and runs each step twice more.
 
     Example:
         >>> halve = lambda x: while_loop(lambda x: x > 1, lambda x: x / 2, x, max_steps=100)
         >>> [float(value) for value in jax.value_and_grad(halve)(6.0)]
         [0.75, 0.125]
     """
-    return _bounded_loop("while_loop", condition, body, state, max_steps)
+    final, ended = _bounded_loop("while_loop", condition, body, state, max_steps)
+    if not isinstance(ended, jax.core.Tracer) and not ended:
+        raise ValueError(f"while_loop: condition still holds after max_steps={max_steps} steps.")
+    return final
 
 
 def _bounded_loop(
     op: str, condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, bound: int
-) -> Any:
+) -> tuple[Any, Array]:
+    """The final state, and whether the loop ended within its bound."""
     bound = _as_count(op, bound, "max_steps")
     step, state = close_step(op, partial(close, body), state)
     test = close(condition, state)
@@ -111,11 +119,21 @@ def _bounded_loop(
 
 @partial(differentiable, static=(0,), vary_alike=False)
 def _while(bound: int, test: Closure, step: Closure, state: Any) -> Any:
-    return lax.while_loop(
+    _, final = lax.while_loop(
         lambda carry: (carry[0] < bound) & test(carry[1]),
         lambda carry: (carry[0] + 1, vary_each(step(carry[1]), state)),
         (vary_like(jnp.int32(0), test.result_types()), state),
-    )[1]
+    )
+    return _outcome(test, final)
+
+
+def _outcome(test: Closure, final: Any) -> tuple[Any, Array]:
+    ended = ~test(final)
+    return _spoil_unless(ended, final), ended
+
+
+def _spoil_unless(valid: Array, tree: Any) -> Any:
+    return jax.tree.map(partial(nan_unless, valid), tree)
 
 
 def _segment_length(bound: int) -> int:
@@ -141,11 +159,12 @@ def _while_fwd(bound: int, test: Closure, step: Closure, state: Any) -> tuple[An
         return after, (running, start, state)
 
     final, checkpoints = lax.scan(advance, state, jnp.arange(0, bound, _segment_length(bound)))
-    return final, (test, step, checkpoints)
+    final, ended = _outcome(test, final)
+    return (final, ended), (test, step, checkpoints, ended)
 
 
 def _while_bwd(bound: int, residuals: Any, dy: Any) -> tuple[None, Closure, Any]:
-    test, step, checkpoints = residuals
+    test, step, checkpoints, ended = residuals
 
     def retreat(cotangents: Any, checkpoint: Any) -> Any:
         running, start, state = checkpoint
@@ -156,7 +175,7 @@ def _while_bwd(bound: int, residuals: Any, dy: Any) -> tuple[None, Closure, Any]
 
         return lax.cond(running, through_segment, lambda: cotangents), None
 
-    cotangents = zero_cotangent(step), inexact(dy)
+    cotangents = zero_cotangent(step), _spoil_unless(ended, inexact(dy[0]))
     return None, *lax.scan(retreat, cotangents, checkpoints, reverse=True)[0]
 
 
@@ -195,8 +214,8 @@ def _counted_loop(bound: int, count: Array, step: Closure, state: Any) -> Any:
         return carry[0] + 1, step(*carry)
 
     start = jnp.int32(0), state
-    _, final = _bounded_loop("fori_loop", lambda carry: carry[0] < count, advance, start, bound)
-    return jax.tree.map(partial(nan_unless, count <= bound), final)
+    (_, final), _ = _bounded_loop("fori_loop", lambda pair: pair[0] < count, advance, start, bound)
+    return final
 
 
 def fold_right(
@@ -209,7 +228,7 @@ def fold_right(
     traced. Gradient: the chain rule through the steps, and 0 for the padding.
     """
     op = "fold_right"
-    xs = jax.tree.map(as_array, xs)
+    xs = as_operands(op, xs, "xs")
     shapes = [x.shape for x in jax.tree.leaves(xs)]
     if not shapes or not shapes[0]:
         raise ValueError(f"{op}: xs holds shapes {shapes}, but needs arrays with a first axis.")
@@ -227,8 +246,7 @@ def _mask_rows(xs: Any, length: Array | None) -> tuple[Array | None, Callable[[A
     if length is None:
         return None, lambda tree: tree
     rows = jax.tree.leaves(xs)[0].shape[0]
-    spoil = partial(nan_unless, (length >= 0) & (length <= rows))
-    return jnp.arange(rows) < length, partial(jax.tree.map, spoil)
+    return jnp.arange(rows) < length, partial(_spoil_unless, (length >= 0) & (length <= rows))
 
 
 def _fold_fwd(reverse: bool, step: Closure, xs: Any, state: Any, length: Array | None) -> Any:
@@ -290,8 +308,7 @@ def _pull_steps(
 
 def _check_flag(op: str, flag: Any, flag_is: str) -> None:
     if getattr(flag, "shape", None) != () or flag.dtype != bool:
-        received = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", flag)
-        raise TypeError(f"{op}: {flag_is} {received}, but it needs one boolean.")
+        raise TypeError(f"{op}: {flag_is} {describe(flag)}, but it needs one boolean.")
 
 
 def _as_count(op: str, count: Any, name: str) -> int:

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from functional_nn.ops._checks import any_traced, as_array, as_integer, check_choice, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._checks import any_traced, as_integer, as_operand, check_choice, check_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 
 
 class _Storage(NamedTuple):
@@ -49,22 +50,18 @@ class Quantized:
     kind: str = dataclasses.field(metadata={"static": True})
 
 
+@partial(compiled, static=("dtype",))
 def cast(x: ArrayLike | Quantized, dtype: DTypeLike) -> Array:
     """``x`` in another dtype. Floats truncate to integers, saturating, and NaN becomes 0.
 
     A quantized ``x`` is dequantized first. Gradient: the cotangent cast back, between floats.
     """
-    return _checked_cast(x, dtype=dtype)
-
-
-@compiled
-def _checked_cast(x: Any, *, dtype: DTypeLike) -> Array:
     try:
         dtype = jnp.dtype(dtype)
     except TypeError:
         hint = " Use quantize." if dtype in _STORAGE else ""
         raise TypeError(f"cast: dtype={dtype!r} is not a plain dtype.{hint}") from None
-    return _cast(dtype, dequantize(x) if isinstance(x, Quantized) else as_array(x))
+    return _cast(dtype, dequantize(x) if isinstance(x, Quantized) else as_operand("cast", x))
 
 
 @partial(differentiable, static=(0,))
@@ -91,6 +88,8 @@ def quantize(
     check_choice("quantize", kind, _STORAGE, "kind")
     if not any_traced((scale, zero_point)):
         concrete = np.asarray(scale), np.asarray(zero_point)
+        if any(each.dtype.kind in "OSU" for each in concrete):
+            raise TypeError(f"quantize: {scale=} and {zero_point=} must be numbers.")
         if not _is_valid(kind, *concrete).all():
             raise ValueError(
                 f"quantize: {kind} needs a positive, finite scale and a zero point in "
@@ -109,13 +108,13 @@ def _is_valid(kind: str, scale: Any, zero_point: Any) -> Any:
     )
 
 
-@compiled
+@partial(compiled, name="quantize")
 def _quantize(x: Any, scale: Any, zero_point: Any, *, kind: str) -> Quantized:
     scale = jnp.asarray(scale, jnp.float32)
     zero_point = as_integer("quantize", zero_point, "zero_point").astype(jnp.int32)
     check_shape("quantize", scale, (), "scale")
     check_shape("quantize", zero_point, (), "zero_point")
-    x = cast(x, jnp.float32)
+    x = cast(x if isinstance(x, Quantized) else as_operand("quantize", x), jnp.float32)
     dtype, low, high = _STORAGE[kind]
     # XLA would multiply by a scalar's reciprocal, and so round some halves the other way.
     divisor = jnp.where(jnp.isnan(x), 1, scale)
@@ -129,7 +128,8 @@ def _quantize(x: Any, scale: Any, zero_point: Any, *, kind: str) -> Quantized:
 def dequantize(x: Quantized) -> Array:
     """``(values - zero_point) * scale`` in float32. Gradient: ``values - zero_point`` for scale."""
     if not isinstance(x, Quantized):
-        raise TypeError(f"dequantize: x has dtype {as_array(x).dtype}, but must be a Quantized.")
+        dtype = as_operand("dequantize", x).dtype
+        raise TypeError(f"dequantize: x has dtype {dtype}, but must be a Quantized.")
     levels = as_integer("dequantize", x.values, "values").astype(jnp.int32) - x.zero_point
     return _dequantize(levels, jnp.asarray(x.scale, jnp.float32))
 

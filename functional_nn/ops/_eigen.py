@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._arithmetic import divide, subtract
 from functional_nn.ops._checks import as_floating, check_rank
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._linear import gemm
 from functional_nn.ops._reductions import reduce_mean
 

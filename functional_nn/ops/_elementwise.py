@@ -10,8 +10,9 @@ from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, broadcast_shape
-from functional_nn.ops._differentiable import Static, compiled, differentiable, has_tangent
+from functional_nn.ops._checks import as_operand, broadcast_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import Static, differentiable, has_tangent
 from functional_nn.ops._numerics import sum_to_shape
 
 Formula = Callable[..., Array]
@@ -37,7 +38,7 @@ REALS = Dtypes("a real", (jnp.floating, jnp.integer, jnp.bool_))
 
 def promote(op: str, operands: Any, dtypes: Dtypes) -> list[Array]:
     """``operands`` as arrays of their common dtype, which must be among ``dtypes``."""
-    arrays = [as_array(operand) for operand in operands]
+    arrays = [as_operand(op, operand, "an operand") for operand in operands]
     dtype = jnp.result_type(*arrays)
     if not dtypes.admit(dtype):
         received = " and ".join(str(array.dtype) for array in arrays)

@@ -7,6 +7,7 @@ value and in the gradient. Repeated indices accumulate in at least float32.
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from fnn_kernels.precision import wide
 from jax import Array
@@ -14,8 +15,8 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import (
     Shape,
-    as_array,
     as_indices,
+    as_operand,
     check_broadcasts_to,
     in_range,
     nan_unless,
@@ -23,6 +24,7 @@ from functional_nn.ops._checks import (
 )
 from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._numerics import sum_to_shape
+from functional_nn.ops._rowwise import rowwise
 
 
 def take(x: ArrayLike, indices: ArrayLike, *, axis: int = 0) -> Array:
@@ -34,7 +36,7 @@ def take(x: ArrayLike, indices: ArrayLike, *, axis: int = 0) -> Array:
         >>> take(jnp.array([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).tolist()
         [[3, 1], [6, 4]]
     """
-    return _gather(False, *_locate("take", False, axis, x, indices))
+    return _read(False, *_locate("take", False, axis, x, indices))
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, *, axis: int = -1) -> Array:
@@ -43,7 +45,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, *, axis: int = -1) -> Arra
     ``indices`` has the rank of ``x``, and broadcasts over the other axes.
     Gradient: ``scatter_add_along_axis`` of the cotangent into zeros.
     """
-    return _gather(True, *_locate("take_along_axis", True, axis, x, indices))
+    return _read(True, *_locate("take_along_axis", True, axis, x, indices))
 
 
 def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, axis: int = 0) -> Array:
@@ -69,7 +71,7 @@ def set_sparse(x: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
 
     Gradient: each place's cotangent goes to whichever operand supplied its value.
     """
-    x = as_array(x)
+    x = as_operand("set_sparse", x)
     indices = as_indices("set_sparse", indices, x.size)
     return _set_sparse(x, indices, _as_updates("set_sparse", updates, x, indices.shape))
 
@@ -77,7 +79,7 @@ def set_sparse(x: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
 def _locate(
     op: str, along: bool, axis: int, x: ArrayLike, indices: ArrayLike
 ) -> tuple[int, Array, Array]:
-    x = as_array(x)
+    x = as_operand(op, x)
     axis = normalize_axis(op, axis, x.ndim)
     indices = as_indices(op, indices, x.shape[axis])
     if along and (
@@ -100,7 +102,7 @@ def _checked_scatter(
 
 
 def _as_updates(op: str, updates: ArrayLike, x: Array, shape: Shape) -> Array:
-    updates = as_array(updates)
+    updates = as_operand(op, updates, "updates")
     check_broadcasts_to(op, updates, shape, "updates")
     if updates.dtype == x.dtype:
         return updates
@@ -121,6 +123,18 @@ def _spoil(along: bool, axis: int, shape: Shape, indices: Array, values: Array) 
     valid = in_range(indices, shape[axis])
     trailing = () if along else (1,) * (len(shape) - axis - 1)
     return nan_unless(valid.reshape(valid.shape + trailing), values)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _read(along: bool, axis: int, x: Array, indices: Array) -> Array:
+    rows = indices if along else indices.reshape(*[1] * axis, indices.size)
+    y = rowwise(_gather_rows, (along, axis), rows, x, axis=axis)
+    return y.reshape(_gathered_shape(along, axis, x.shape, indices))
+
+
+def _gather_rows(options: tuple[bool, int], rows: Array, x: Array) -> Array:
+    along, axis = options
+    return _gather(along, axis, x, rows if along else rows.ravel())
 
 
 @partial(differentiable, static=(0, 1))

@@ -19,7 +19,8 @@ from functional_nn.ops._checks import (
     check_rank,
     check_shape,
 )
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._numerics import sum_to_shape
 from functional_nn.ops._rowwise import rowwise
@@ -204,6 +205,8 @@ def _product(
     if bias is not None:
         bias = as_floating(op, bias, "bias")
         check_broadcasts_to(op, bias, shape, "bias")
+    if b.ndim == 1 and bias is None:  # The vector is the row, which vmap can then add to.
+        return _project(_Options(True), b, as_rows(left), None).reshape(shape)
     if b.ndim == 2 and (bias is None or bias.shape == shape[-1:]):
         return _project(_Options(transpose_b), left, b, bias).reshape(shape)
     if bias is not None:

@@ -13,7 +13,8 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._elementwise import elementwise
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)

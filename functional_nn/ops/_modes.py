@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,14 +18,14 @@ from functional_nn.ops import _math as math
 from functional_nn.ops import _reductions as reductions
 from functional_nn.ops._checks import (
     Shape,
-    as_array,
+    as_operand,
     as_static_integers,
     broadcast_shape,
     check_choice,
     normalize_axis,
 )
+from functional_nn.ops._compiled import compiled
 from functional_nn.ops._conversion import Quantized, quantize
-from functional_nn.ops._differentiable import compiled
 from functional_nn.ops._elementwise import BOOLEANS, FLOATS, INTEGERS, NUMBERS, REALS, Dtypes
 from functional_nn.ops._numerics import broadcast_axes
 
@@ -125,13 +126,13 @@ def elemwise(mode: str, *operands: ArrayLike | Quantized) -> Any:
     return _plain_elemwise(*operands, mode=mode)
 
 
-@compiled
+@partial(compiled, name="elemwise")
 def _plain_elemwise(*operands: Any, mode: str) -> Array:
     check_choice("elemwise", mode, MODES, "mode")
     op, (function, dtypes) = f"elemwise {mode}", MODES[mode]
     if len(operands) != (arity := len(inspect.signature(function).parameters)):
         raise TypeError(f"{op}: received {len(operands)} operands, but needs {arity}.")
-    arrays = [as_array(operand) for operand in operands]
+    arrays = [as_operand(op, operand, "an operand") for operand in operands]
     broadcast_shape(op, *(x.shape for x in arrays))
     dtype = _common_dtype(op, arrays)
     if dtypes is FLOATS and INTEGERS.admit(dtype):
@@ -193,6 +194,7 @@ _FLOAT_RESULTS = {
 _WIDENED_KINDS = {"QINT_I8xO32": "qint8", "QUINT_I8xO32": "quint8"}
 
 
+@partial(compiled, static=("mode",))
 def reduce(
     mode: str,
     x: ArrayLike | Quantized,
@@ -220,33 +222,28 @@ def reduce(
     """
     if shape is not None:
         shape = as_static_integers("reduce", shape, "shape")
-    return _reduce(x, mode=mode, axis=axis, shape=shape, data_type=data_type)
-
-
-@compiled
-def _reduce(x: Any, *, mode: str, axis: int | None, shape: Shape | None, data_type: str) -> Any:
     check_choice("reduce", mode, _REDUCTIONS, "mode")
     check_choice("reduce", data_type, ("DEFAULT", *_FLOAT_RESULTS, *_WIDENED_KINDS), "data_type")
-    quantized = isinstance(x, Quantized)
-    values = as_array(x.values if quantized else x)
-    kind = x.kind if quantized else str(values.dtype)
+    stored = x if isinstance(x, Quantized) else None
+    values = as_operand("reduce", stored.values if stored else x)
+    kind = stored.kind if stored else str(values.dtype)
     axes, shape = _reduced_axes(values.shape, axis, shape)
 
     def apply(values: Array, dtype: Any = None) -> Array:
         return _REDUCTIONS[mode](values, axis=axes, dtype=dtype or values.dtype).reshape(shape)
 
-    if not quantized and data_type in _FLOAT_RESULTS:
+    if not stored and data_type in _FLOAT_RESULTS:
         return apply(values.astype(jnp.float32), _FLOAT_RESULTS[data_type])
     if data_type != "DEFAULT" and kind != _WIDENED_KINDS.get(data_type):
         raise TypeError(f"reduce: data_type={data_type!r} does not take {kind}.")
-    if not quantized:
+    if not stored:
         return apply(values)
     if kind.startswith("quint"):
         check_choice("reduce", mode, ("MIN", "MAX", "MEAN"), f"for {kind}, mode")
     if data_type == "DEFAULT":
-        return dataclasses.replace(x, values=apply(values))
+        return dataclasses.replace(stored, values=apply(values))
     return Quantized(
-        apply(values.astype(jnp.int32) - x.zero_point), x.scale, jnp.int32(0), "qint32"
+        apply(values.astype(jnp.int32) - stored.zero_point), stored.scale, jnp.int32(0), "qint32"
     )
 
 

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, as_indices, check_shape, in_range, nan_unless
-from functional_nn.ops._differentiable import Static, compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._elementwise import promote_alike
 
 

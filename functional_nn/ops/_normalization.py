@@ -1,6 +1,7 @@
 """Normalisation over the last axis."""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from fnn_kernels import layer_norm as kernels
@@ -11,8 +12,10 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._arithmetic import add, multiply
 from functional_nn.ops._checks import as_floating, check_broadcasts_to
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._linear import as_rows
+from functional_nn.ops._rowwise import rowwise
 
 
 @compiled
@@ -52,32 +55,35 @@ def layer_norm(
     bias = zeros if bias is None else as_floating("layer_norm", bias, "bias")
     check_broadcasts_to("layer_norm", scale, x.shape, "scale")
     check_broadcasts_to("layer_norm", bias, x.shape, "bias")
-    rows = as_rows(x)
+    rows, options = as_rows(x), _Options(eps, implementation)
     if max(scale.ndim, bias.ndim) > 1:
-        z = _layer_norm(eps, implementation, wide(rows), ones, zeros).reshape(x.shape)
+        z = rowwise(_layer_norm, options, wide(rows), ones, zeros).reshape(x.shape)
         return add(multiply(z, scale), bias).astype(x.dtype)
     scale, bias = (jnp.broadcast_to(wide(each), features) for each in (scale, bias))
-    return _layer_norm(eps, implementation, rows, scale, bias).reshape(x.shape)
+    return rowwise(_layer_norm, options, rows, scale, bias).reshape(x.shape)
 
 
-@partial(differentiable, static=(0, 1))
-def _layer_norm(
-    eps: float, implementation: Implementation, x: Array, scale: Array, bias: Array
-) -> Array:
-    return kernels.output(x, scale, bias, eps=eps, implementation=implementation)
+class _Options(NamedTuple):
+    eps: float
+    implementation: Implementation
+
+
+@partial(differentiable, static=(0,))
+def _layer_norm(options: _Options, x: Array, scale: Array, bias: Array) -> Array:
+    return kernels.output(x, scale, bias, **options._asdict())
 
 
 def _layer_norm_fwd(
-    eps: float, implementation: Implementation, x: Array, scale: Array, bias: Array
+    options: _Options, x: Array, scale: Array, bias: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    return _layer_norm(eps, implementation, x, scale, bias), (x, scale)
+    return _layer_norm(options, x, scale, bias), (x, scale)
 
 
 def _layer_norm_bwd(
-    eps: float, implementation: Implementation, residuals: tuple[Array, Array], dy: Array
+    options: _Options, residuals: tuple[Array, Array], dy: Array
 ) -> tuple[Array, Array, Array]:
     x, scale = residuals
-    return kernels.gradients(x, dy, scale, eps=eps, implementation=implementation)
+    return kernels.gradients(x, dy, scale, **options._asdict())
 
 
 _layer_norm.defvjp(_layer_norm_fwd, _layer_norm_bwd)

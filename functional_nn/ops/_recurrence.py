@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from fnn_kernels import dense, layer_norm, recurrent
 from fnn_kernels.cells import Cell
 from fnn_kernels.dispatch import Implementation
@@ -10,7 +11,10 @@ from jax import Array
 
 from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._linear import as_rows
+from functional_nn.ops._rowwise import rowwise
 
+# The input's projection at every step, the parts of the initial state, and the lengths.
+Sequences = tuple[Array, list[Array], Array | None]
 # The hidden kernel, then the bias and the layer norm's scale for its product.
 Weights = tuple[Array, Array | None, Array | None]
 
@@ -23,11 +27,21 @@ class Recurrence(NamedTuple):
     implementation: Implementation
 
 
+def recurrence(how: Recurrence, sequences: Sequences, weights: Weights) -> tuple[Array, ...]:
+    """The outputs, and then each part of the final state."""
+    return rowwise(_batch_major, how, sequences, weights)
+
+
+def _batch_major(how: Recurrence, sequences: Sequences, weights: Weights) -> tuple[Array, ...]:
+    gates, state, lengths = sequences
+    outputs, final = _recurrence(how, gates, weights, jnp.stack(state), lengths)
+    return outputs, *final
+
+
 @partial(differentiable, static=(0,))
-def recurrence(
+def _recurrence(
     how: Recurrence, gates: Array, weights: Weights, state: Array, lengths: Array | None
 ) -> tuple[Array, Array]:
-    """The outputs and final state, given the input's projection at every step."""
     return recurrent.forward(gates, *weights, state, lengths, save=False, **how._asdict())
 
 
@@ -61,4 +75,4 @@ def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, 
     return dgates[0], (dkernel, dbias, dscale), dstate, None
 
 
-recurrence.defvjp(_recurrence_fwd, _recurrence_bwd)
+_recurrence.defvjp(_recurrence_fwd, _recurrence_bwd)

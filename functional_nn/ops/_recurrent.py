@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from functional_nn.ops._checks import (
     as_floating,
     as_indices,
+    as_operands,
     check_rank,
     check_shape,
     in_range,
@@ -150,6 +151,7 @@ def _run(
     if lengths is not None:
         lengths = as_indices(op, lengths, x.shape[1] + 1, "lengths")
         check_shape(op, lengths, x.shape[:1], "lengths")
+    weights, state = as_operands(op, weights, "a weight"), as_operands(op, state, "state")
     return _run_compiled(op, how, x, weights, state, lengths)
 
 
@@ -175,7 +177,7 @@ def _run_compiled(
         input_scale, hidden_scale = norm_scales
         gates = layer_norm(dense(x, input_kernel, **choice), input_scale, bias, **choice)
     hidden_weights = hidden_kernel, hidden_bias, hidden_scale
-    outputs, state = recurrence(how, gates, hidden_weights, jnp.stack(state), lengths)
+    outputs, *state = recurrence(how, (gates, state, lengths), hidden_weights)
     return outputs.astype(dtype), [part.astype(dtype) for part in state]
 
 

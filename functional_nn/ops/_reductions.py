@@ -15,13 +15,16 @@ from jax.typing import ArrayLike, DTypeLike
 from functional_nn.ops._checks import (
     Axes,
     Shape,
-    as_array,
     as_floating,
+    as_operand,
+    as_operands,
     normalize_axes,
     normalize_axis,
 )
-from functional_nn.ops._differentiable import Static, compiled, differentiable, has_tangent
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import Static, differentiable, has_tangent
 from functional_nn.ops._elementwise import NUMBERS, REALS, promote
+from functional_nn.ops._product import product
 
 
 @compiled
@@ -54,9 +57,10 @@ def reduce_prod(
 ) -> Array:
     """The product, with ``reduce_sum``'s options; 1 if empty.
 
+    It overflows or underflows only if the result does, in any order of the elements.
     Gradient: the product of the other elements, formed without dividing, so right at zeros.
     """
-    return _reduce("reduce_prod", _prod, x, axis, keepdims, dtype)
+    return _reduce("reduce_prod", product, x, axis, keepdims, dtype)
 
 
 @compiled
@@ -183,38 +187,6 @@ def _mean_bwd(axes: Shape, shape: Static[Shape], dy: Array) -> tuple[Array]:
 _mean.defvjp(_mean_fwd, _mean_bwd)
 
 
-@partial(differentiable, static=(0,))
-def _prod(axes: Shape, x: Array) -> Array:
-    return x.prod(axes, x.dtype, keepdims=True)
-
-
-def _prod_fwd(axes: Shape, x: Array) -> tuple[Array, Array]:
-    return _prod(axes, x), x
-
-
-def _prod_bwd(axes: Shape, x: Array, dy: Array) -> tuple[Array]:
-    factors = []
-    for axis in axes:
-        factors.append(_product_of_others(x, axis))
-        x = x.prod(axis, keepdims=True)
-    return (dy * math.prod(factors, start=1),)
-
-
-def _product_of_others(x: Array, axis: int) -> Array:
-    """Multiplies the two halves together, and recurs: linear work, in whole vectors."""
-    size = x.shape[axis]
-    if size < 2:
-        return jnp.ones_like(x)
-    even = jnp.pad(x, [(0, size % 2 * (each == axis)) for each in range(x.ndim)], constant_values=1)
-    first, second = jnp.split(even, 2, axis)
-    outside_pair = _product_of_others(first * second, axis)
-    others = jnp.concatenate([outside_pair * second, outside_pair * first], axis)
-    return lax.slice_in_dim(others, 0, size, axis=axis)
-
-
-_prod.defvjp(_prod_fwd, _prod_bwd)
-
-
 @partial(differentiable, static=(0, 1))
 def _extreme(pick: Callable[..., Array], axes: Shape, x: Array) -> Array:
     y = pick(x, axes, keepdims=True)
@@ -241,7 +213,7 @@ _extreme.defvjp(_extreme_fwd, _extreme_bwd)
 @compiled
 def argmax(x: ArrayLike, *, axis: int = -1, keepdims: bool = False) -> Array:
     """The index of the first maximum along ``axis``, or of the first NaN; an error if empty."""
-    x = as_array(x)
+    x = as_operand("argmax", x)
     axis = normalize_axis("argmax", axis, x.ndim)
     _check_not_empty("argmax", x, (axis,))
     return jnp.argmax(x, axis, keepdims=keepdims)
@@ -293,9 +265,9 @@ _l2_norm.defvjp(_l2_norm_fwd, _l2_norm_bwd)
 @compiled
 def has_nan_or_inf(x: Any) -> tuple[Array, Array]:
     """Whether an array, or any array in a pytree, holds a NaN, and whether an infinity."""
-    leaves = jax.tree.leaves(x)
-    if any(not REALS.admit(leaf.dtype) for leaf in map(as_array, leaves)):
-        dtypes = ", ".join(str(as_array(leaf).dtype) for leaf in leaves)
+    leaves = jax.tree.leaves(as_operands("has_nan_or_inf", x, "x"))
+    if any(not REALS.admit(leaf.dtype) for leaf in leaves):
+        dtypes = ", ".join(str(leaf.dtype) for leaf in leaves)
         raise TypeError(f"has_nan_or_inf: received dtype {dtypes}, but needs real numbers.")
     nan, inf = (
         jnp.array([test(leaf).any() for leaf in leaves], bool).any()

@@ -1,6 +1,7 @@
 """Random draws: reparameterised noise, and initial weights."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn.ops._checks import as_floating
+from functional_nn.ops._compiled import compiled
 from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._dropout import check_key, shard_index
 
@@ -46,6 +48,7 @@ def _sample_normal_bwd(noise: Array, dy: Array) -> tuple[Array, None]:
 _sample_normal.defvjp(_sample_normal_fwd, _sample_normal_bwd)
 
 
+@partial(compiled, static=("shape", "dtype"), traced=("scale",))
 def random_uniform(
     key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32, *, scale: float = 1.0
 ) -> Array:
@@ -59,6 +62,7 @@ def random_uniform(
     return jax.random.uniform(key, shape, dtype, -scale / 2, scale / 2)
 
 
+@partial(compiled, static=("shape", "dtype"), traced=("scale", "offset"))
 def random_normal(
     key: Array,
     shape: Sequence[int],

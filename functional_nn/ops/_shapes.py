@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from fnn_kernels.precision import wide
@@ -14,29 +13,26 @@ from jax.typing import ArrayLike
 from functional_nn.ops._checks import (
     Axes,
     Shape,
-    as_array,
+    as_operand,
     as_static_integers,
     check_broadcasts_to,
     check_shape,
     normalize_axes,
     normalize_axis,
 )
-from functional_nn.ops._differentiable import Static, compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._elementwise import promote_alike, promote_list
 from functional_nn.ops._numerics import sum_to_shape
 
 
+@partial(compiled, static=("shape",))
 def reshape(x: ArrayLike, shape: int | Sequence[int]) -> Array:
     """The same elements, in row-major order, in a new shape; one size may be -1.
 
     Gradient: the cotangent, in the shape of ``x``.
     """
-    return _checked_reshape(x, shape=_hashable(shape))
-
-
-@compiled
-def _checked_reshape(x: ArrayLike, *, shape: Any) -> Array:
-    x, sizes = as_array(x), as_static_integers("reshape", shape, "shape")
+    x, sizes = as_operand("reshape", x), as_static_integers("reshape", shape, "shape")
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known != 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
@@ -56,14 +52,10 @@ _reshape.defvjp(
 )
 
 
+@partial(compiled, static=("shape",))
 def broadcast_to(x: ArrayLike, shape: int | Sequence[int]) -> Array:
     """``x`` repeated along new leading axes and axes of size 1. Gradient: the sum over those."""
-    return _checked_broadcast_to(x, shape=_hashable(shape))
-
-
-@compiled
-def _checked_broadcast_to(x: ArrayLike, *, shape: Any) -> Array:
-    x, sizes = as_array(x), as_static_integers("broadcast_to", shape, "shape")
+    x, sizes = as_operand("broadcast_to", x), as_static_integers("broadcast_to", shape, "shape")
     check_broadcasts_to("broadcast_to", x, sizes)
     return _broadcast_to(sizes, x)
 
@@ -79,14 +71,10 @@ _broadcast_to.defvjp(
 )
 
 
+@partial(compiled, static=("axes",))
 def transpose(x: ArrayLike, axes: Sequence[int] | None = None) -> Array:
     """``x`` with its axes in the order given, by default reversed. Gradient: the inverse order."""
-    return _checked_transpose(x, axes=_hashable(axes))
-
-
-@compiled
-def _checked_transpose(x: ArrayLike, *, axes: Any) -> Array:
-    x = as_array(x)
+    x = as_operand("transpose", x)
     order = normalize_axes("transpose", axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"transpose: axes={axes} must name each axis of shape {x.shape} once.")
@@ -107,7 +95,7 @@ _transpose.defvjp(
 @compiled
 def reverse(x: ArrayLike, *, axis: Axes = 0) -> Array:
     """``x`` backwards along one axis or a tuple of them. Gradient: the cotangent, backwards."""
-    x = as_array(x)
+    x = as_operand("reverse", x)
     return _reverse(normalize_axes("reverse", axis, x.ndim), x)
 
 
@@ -119,20 +107,16 @@ def _reverse(axes: Shape, x: Array) -> Array:
 _reverse.defvjp(lambda axes, x: (_reverse(axes, x), None), lambda axes, _, dy: (lax.rev(dy, axes),))
 
 
+@partial(compiled, static=("start", "end"))
 def slice(x: ArrayLike, start: int, end: int, *, axis: int = 0) -> Array:
     """``x[start:end]`` along an axis. Negative bounds count from the end; none may lie outside.
 
     Gradient: the cotangent, padded with zeros.
     """
-    return _checked_slice(x, bounds=(start, end), axis=axis)
-
-
-@compiled
-def _checked_slice(x: ArrayLike, *, bounds: Any, axis: int) -> Array:
-    x = as_array(x)
+    x = as_operand("slice", x)
     axis = normalize_axis("slice", axis, x.ndim)
     size = x.shape[axis]
-    bounds = as_static_integers("slice", bounds, "(start, end)")
+    bounds = as_static_integers("slice", (start, end), "(start, end)")
     start, end = (bound + size if bound < 0 else bound for bound in bounds)
     if not 0 <= start <= end <= size:
         raise IndexError(f"slice: {bounds[0]}:{bounds[1]} does not fit axis {axis} of {x.shape}.")
@@ -141,6 +125,7 @@ def _checked_slice(x: ArrayLike, *, bounds: Any, axis: int) -> Array:
     return _pad(tuple(edges), x, jnp.zeros((), x.dtype))
 
 
+@partial(compiled, static=("offsets",), traced=("fill",))
 def shift(x: ArrayLike, offsets: int | Sequence[int], *, fill: ArrayLike = 0) -> Array:
     """Moves elements along each axis, towards higher indices for a positive offset.
 
@@ -151,12 +136,7 @@ def shift(x: ArrayLike, offsets: int | Sequence[int], *, fill: ArrayLike = 0) ->
         >>> shift(jnp.array([[1, 2, 3], [4, 5, 6]]), (0, 1)).tolist()
         [[0, 1, 2], [0, 4, 5]]
     """
-    return _checked_shift(x, fill, offsets=_hashable(offsets))
-
-
-@compiled
-def _checked_shift(x: ArrayLike, fill: ArrayLike, *, offsets: Any) -> Array:
-    x, fill = as_array(x), as_array(fill)
+    x, fill = as_operand("shift", x), as_operand("shift", fill, "fill")
     offsets = as_static_integers("shift", offsets, "offsets")
     if len(offsets) != x.ndim:
         raise ValueError(f"shift: offsets={offsets} needs one entry per axis of shape {x.shape}.")
@@ -221,20 +201,16 @@ _concatenate.defvjp(
 )
 
 
+@partial(compiled, static=("sections",))
 def split(x: ArrayLike, sections: int | Sequence[int], *, axis: int = 0) -> list[Array]:
     """Cuts ``x`` into that many equal parts, or at the listed indices, as NumPy does.
 
     Gradient: the parts' cotangents, joined.
     """
-    return _checked_split(x, sections=_hashable(sections), axis=axis)
-
-
-@compiled
-def _checked_split(x: ArrayLike, *, sections: Any, axis: int) -> list[Array]:
-    x = as_array(x)
+    x = as_operand("split", x)
     axis = normalize_axis("split", axis, x.ndim)
     size, cuts = x.shape[axis], as_static_integers("split", sections, "sections")
-    if isinstance(sections, tuple):
+    if isinstance(sections, Sequence):
         edges = [0, *(cut + size if cut < 0 else cut for cut in cuts), size]
         sizes = tuple(end - start for start, end in itertools.pairwise(edges))
     else:
@@ -253,10 +229,3 @@ _split.defvjp(
     lambda sizes, axis, x: (_split(sizes, axis, x), None),
     lambda sizes, axis, _, dys: (jnp.concatenate(dys, axis),),
 )
-
-
-def _hashable(value: Any) -> Any:
-    if type(value) is tuple or type(value) is int:
-        return value
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(value) if isinstance(value, Sequence) else value

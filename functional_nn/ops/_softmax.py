@@ -13,12 +13,13 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import (
     Shape,
-    as_array,
     as_floating,
+    as_operand,
     check_broadcasts_to,
     normalize_axis,
 )
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 
 
 @partial(compiled, traced=("mask",))
@@ -120,7 +121,7 @@ _softmax.defvjp(_softmax_fwd, _softmax_bwd)
 
 def as_mask(op: str, mask: ArrayLike, shape: Shape) -> Array:
     """``mask`` as booleans that broadcast to ``shape``."""
-    mask = as_array(mask)
+    mask = as_operand(op, mask, "mask")
     if jnp.issubdtype(mask.dtype, jnp.inexact):
         # An additive mask of 0 and -inf, read as booleans, would mean its own opposite.
         raise TypeError(

@@ -7,8 +7,9 @@ from fnn_kernels.precision import accumulator, wide
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_floating, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._checks import as_floating, as_operand, check_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._numerics import sum_to_shape
 
 _PROBABILITY_FLOOR = 1e-9
@@ -146,7 +147,7 @@ def _terms_and_slopes(outcomes: _Outcomes, prediction: Array, target: Array) -> 
 
 
 def _as_pair(op: str, prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
-    prediction, target = as_floating(op, prediction, "prediction"), jnp.asarray(target)
+    prediction, target = as_floating(op, prediction, "prediction"), as_operand(op, target, "target")
     if not prediction.ndim or not prediction.shape[-1]:
         raise ValueError(
             f"{op}: prediction has shape {prediction.shape}, but needs [..., outputs]."

@@ -10,7 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import any_traced, as_array, as_integer, check_shape, nan_unless
+from functional_nn.ops._checks import (
+    any_traced,
+    as_integer,
+    as_operand,
+    as_operands,
+    check_shape,
+    nan_unless,
+)
 from functional_nn.ops._closures import (
     Closure,
     add_trees,
@@ -72,13 +79,13 @@ def fold_tree(
         [7.0, 2.0, 4.0]
     """
     shape = _check_children(left, right)
-    xs = jax.tree.map(as_array, xs)
+    xs = as_operands(_OP, xs, "xs")
     check_leading(_OP, xs, shape)
     if width is None:
         width = int(np.clip(np.prod(shape) // 16, 1, 32))
     elif width < 1:
         raise ValueError(f"{_OP}: width={width} must be at least 1.")
-    children = as_array(left), as_array(right)
+    children = as_operand(_OP, left, "left"), as_operand(_OP, right, "right")
 
     def inputs(rows: tuple[int, ...]) -> Any:
         return jax.tree.map(lambda x: jnp.zeros_like(x, shape=rows + x.shape[len(shape) :]), xs)
@@ -88,7 +95,7 @@ def fold_tree(
     step, empty = close_step(
         _OP,
         lambda state: close(combine, state, state, inputs(chunk)),
-        _repeat(jax.tree.map(as_array, empty), chunk),
+        _repeat(as_operands(_OP, empty, "empty"), chunk),
         (children, xs, start),
     )
     if vectorized:

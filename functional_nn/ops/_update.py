@@ -8,8 +8,9 @@ from fnn_kernels.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, check_broadcasts_to, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._checks import as_operand, check_broadcasts_to, check_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._elementwise import NUMBERS, promote
 from functional_nn.ops._numerics import sum_to_shape
 
@@ -33,13 +34,14 @@ def add_update(
     If disabled, 1 for ``dest`` and 0 for the rest.
     """
     (dest,) = promote("add_update", [dest], NUMBERS)
-    delta = as_array(delta).astype(dest.dtype)
+    delta = as_operand("add_update", delta, "delta").astype(dest.dtype)
     check_broadcasts_to("add_update", delta, dest.shape, "delta")
     options = {"alpha": alpha, "beta": beta, "bias": bias, "disable": disable}
-    for name, option in options.items():
-        check_shape("add_update", as_array(option), (), name)
-    coefficients = as_array(alpha), as_array(beta), as_array(bias)
-    return _add_update(dest, delta, *coefficients, as_array(disable).astype(bool))
+    scalars = {name: as_operand("add_update", value, name) for name, value in options.items()}
+    for name, scalar in scalars.items():
+        check_shape("add_update", scalar, (), name)
+    *coefficients, disabled = scalars.values()
+    return _add_update(dest, delta, *coefficients, disabled.astype(bool))
 
 
 @differentiable

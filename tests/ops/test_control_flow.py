@@ -134,13 +134,22 @@ def test_traced_impossible_counts_and_trees_give_nan():
     def fold(x, length):
         return ops.fold_right(jnp.add, x, jnp.ones(2), length)
 
+    def unending(x, limit):
+        return ops.while_loop(lambda y: y < limit, lambda y: y * 2, x, max_steps=1)
+
     def program(trees, lengths):
-        calls = (tree, trees), (counted, lengths + jnp.array([0, 0, 9, 0])), (fold, lengths)
+        counts = lengths + jnp.array([0, 0, 9, 0])
+        calls = (tree, trees), (counted, counts), (unending, counts), (fold, lengths)
         return [jax.vmap(jax.value_and_grad(f), (None, 0))(1.0, xs) for f, xs in calls]
 
     trees = np.array([[1, -1, -1], [3, -1, -1], [1, 0, -1], [2, -1, -1]])
     for result in jax.tree.leaves(run_once(program, trees, np.array([2, 3, -1, 7]))):
         assert np.isnan(result).tolist() == [False, True, True, True]
+
+
+def test_an_eager_gradient_of_a_loop_that_is_cut_short_is_an_error():
+    with pytest.raises(ValueError, match="still holds after max_steps=1"):
+        jax.grad(partial(ops.while_loop, lambda x: x < 9, jnp.square, max_steps=1))(2.0)
 
 
 def test_random_forests_in_any_order_share_one_program():

@@ -67,6 +67,18 @@ EDGES = {
     "E1 one zero": (ops.reduce_prod, [[2, 0, 3]], 0, [[0, 6, 0]]),
     "E1 two zeros": (ops.reduce_prod, [[0, 0, 3]], 0, [[0, 0, 0]]),
     "E1 underflow": (ops.reduce_prod, [[1e-30, 1e-30]], 0, [[1e-30, 1e-30]]),
+    "E1 overflow beside a zero": (
+        partial(ops.reduce_prod, axis=1),
+        [[[1e30, 1e30, 0, 1e-30], [1e30, 0, 1e30, 1e-30], [1e30, 0, 1e30, 0]]],
+        [0, 0, 0],
+        [[[0, 0, 1e30, 0], [0, 1e30, 0, 0], [0, 0, 0, 0]]],
+    ),
+    "E1 out of range and back": (
+        ops.reduce_prod,
+        [[[1e30, 1e30], [1e-30, -1e-30]]],
+        -1,
+        [[[-1e-30, -1e-30], [-1e30, 1e30]]],
+    ),
     "E2": (mode("POW"), [[0, 0], [2, 0]], [0, 1], [[0, 0], [0, 0]]),
     "E3 MAX": (mode("MAX"), [1, 1], 1, [0.5, 0.5]),
     "E3 MIN": (mode("MIN"), [1, 1], 1, [0.5, 0.5]),
@@ -180,6 +192,33 @@ def test_half_precision_counts_every_use(spread):
 def test_a_window_must_fit_and_touch_the_input(op, window, padding):
     with pytest.raises(ValueError, match=op.__name__):
         op(np.ones((1, 2, 1), np.float32), window, stride=1, padding=padding)
+
+
+def test_options_may_be_lists_or_arrays_but_not_traced():
+    x = jax.ShapeDtypeStruct((2, 3, 4), np.float32)
+    for axis in ([0, 2], np.array([0, 2]), range(0, 3, 2)):
+        assert jax.eval_shape(partial(ops.reduce_max, axis=axis), x).shape == (3,)
+    assert jax.eval_shape(lambda x: ops.reshape(x, [np.array(6), -1]), x).shape == (6, 4)
+    with pytest.raises(TypeError, match=r"softmax: axis=\(0, 1\) must be an integer"):
+        jax.eval_shape(partial(ops.softmax, axis=[0, 1]), x)
+    with pytest.raises(TypeError, match="reduce_sum: axis is traced"):
+        jax.eval_shape(lambda x, axis: ops.reduce_sum(x, axis=axis), x, 1)
+
+
+SHARED = {
+    "dense": lambda w, i: ops.dense(w[0] * i, w),
+    "dot": lambda w, i: ops.dot(w, w[0] * i),
+    "embedding": ops.embedding,
+    "take": lambda w, i: ops.take(w, i, axis=1),
+    "take_along_axis": lambda w, i: ops.take_along_axis(w, i[None, None]),
+    "rnn": lambda w, i: ops.rnn(w[None, :2] * i, w, w)[0],
+}
+
+
+@pytest.mark.parametrize("op", SHARED.values(), ids=SHARED)
+def test_vmap_forms_no_weight_gradient_per_example(op):
+    gradient = jax.grad(lambda w: jax.vmap(op, (None, 0))(w, jnp.arange(7)).sum())
+    assert "[7,11,11]" not in str(jax.make_jaxpr(gradient)(np.ones((11, 11), np.float32)))
 
 
 def test_an_empty_batch_gives_an_empty_result():

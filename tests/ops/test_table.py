@@ -232,6 +232,15 @@ def test_errors_name_the_operator(case):
         assert re.search(rf"\b{case.name}\b", str(raised.value))
 
 
+@pytest.mark.parametrize("case", [c for name, c in CASES.items() if "windows" not in name])
+def test_an_operand_that_is_no_array_is_refused_by_name(case):
+    sample = case.samples[0]
+    operands = sample.operands(np.random.default_rng(0))
+    for position in range(len(operands)):
+        with pytest.raises(TypeError, match=rf"^{case.name}\b"):
+            sample.call(case.op, replaced(operands, {position: "text"}))
+
+
 def test_every_public_operator_has_a_record():
     public = {name for name in ops.__all__ if not inspect.isclass(getattr(ops, name))}
     recorded = {case.op for case in CASES.values()}

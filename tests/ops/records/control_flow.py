@@ -7,8 +7,8 @@ from tests.ops.table import Draw, OpCase, Rejects, Sample, booleans, integers, n
 
 
 def while_loop(condition, body, state, *, max_steps):
-    for _ in range(max_steps):
-        state = body(state) if condition(state) else state
+    while condition(state):
+        state = body(state)
     return state
 
 
@@ -71,10 +71,10 @@ CASES = [
         ops.while_loop,
         while_loop,
         samples=[
-            Sample(lambda state: state["x"] < 2, grow, START, max_steps=steps)
-            for steps in (20, 2, 0)
+            Sample(lambda state: state["x"] < 2, grow, START, max_steps=steps) for steps in (20, 9)
         ],
         errors=[
+            Rejects(Sample(lambda x: x > 0, abs, 1.0, max_steps=0), ValueError, "still holds"),
             Rejects(Sample(abs, abs, normal(), max_steps=3), TypeError, "one boolean"),
             Rejects(Sample(lambda x: x > 0, abs, 1.0, max_steps=-1), ValueError, "max_steps=-1"),
             Rejects(
