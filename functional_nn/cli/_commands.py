@@ -6,7 +6,10 @@ import typing
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
+from os.path import isfile
+from pathlib import Path
 
+from functional_nn._shipped import shipped_configs
 from functional_nn.cli._process import limit_cores
 
 Command = Callable[[Namespace], None]
@@ -17,7 +20,7 @@ def train(options: Namespace) -> None:
     from functional_nn import training
     from functional_nn.cli._cluster import joined
 
-    config, overrides = options.config, options.overrides
+    config, overrides = options.config or "digits_cnn", options.overrides
     if "=" in config and not config.endswith(".toml"):
         config, overrides = "digits_cnn", [config, *overrides]
     if threads := training.read_config(config, overrides).threads:
@@ -33,7 +36,10 @@ def evaluate(options: Namespace) -> None:
     """Print a trained model's metrics, as JSON."""
     from functional_nn import training
 
-    print(json.dumps(training.load(options.model).evaluate(*options.inputs), indent=2))
+    with training.Display(stderr=True) as display:
+        display.stage("Reading the data")
+        metrics = training.load(options.model).evaluate(*options.inputs)
+    print(json.dumps(metrics, indent=2))
 
 
 def predict(options: Namespace) -> None:
@@ -48,19 +54,22 @@ def predict(options: Namespace) -> None:
         if key not in known:
             raise ValueError(f"--set {key}: this run's options are: {', '.join(known) or 'none'}.")
         settings[key] = training.parse_setting(key, text, known[key])
-    predictions = run.predict(*options.inputs, **settings)
-    sys.stdout.writelines(f"{line}\n" for line in run.task.format(predictions))
+    lines = run.task.format
+    if options.probabilities and not (lines := getattr(run.task, "format_probabilities", None)):
+        raise ValueError("--probabilities needs a classifier of tables, images or arrays.")
+    # To a task on text, a string is the text itself.
+    inputs = [Path(given) if isfile(given) else given for given in options.inputs]
+    with training.Display(stderr=True) as display:
+        display.stage("Predicting")
+        predictions = run.predict(*inputs, **settings)
+    sys.stdout.writelines(f"{line}\n" for line in lines(predictions))
     sys.stdout.flush()
 
 
 def summary(options: Namespace) -> None:
     """Print a trained model's task, layers and results."""
-    if options.model.is_file():
-        from functional_nn import kann
-
-        print(kann.load(options.model, pca=options.pca).summary())
-    else:
-        print(_open(options).summary())
+    run = _open(options)
+    print(run.summary() if run.folder else run.model.summary())
 
 
 def export(options: Namespace) -> None:
@@ -68,14 +77,17 @@ def export(options: Namespace) -> None:
     from functional_nn import training
 
     description = training.export(_open(options), options.file, overwrite=options.overwrite)
-    print(json.dumps(description, indent=2))
+    print(json.dumps(description, indent=2, ensure_ascii=False))
 
 
 def configs(options: Namespace) -> None:
-    """List the shipped configs."""
-    from functional_nn import training
+    """List the shipped configs, or print one."""
+    if options.name:
+        from functional_nn import training
 
-    for name, path in training.shipped_configs().items():
+        print(training.config_text(training.read_config(options.name)).decode(), end="")
+        return
+    for name, path in shipped_configs().items():
         print(f"{name:24}{path.read_text().partition(chr(10))[0].lstrip('# ')}")
 
 
@@ -83,8 +95,13 @@ def _open(options: Namespace) -> typing.Any:
     """The run in a folder, or a KANN or rspamd model in a file."""
     from functional_nn import training
 
-    if options.model.is_file():
-        return training.load_kann(options.model, pca=options.pca)
-    if options.pca:
-        raise ValueError(f"--pca goes with a model file, and {options.model} is not one.")
-    return training.load(options.model)
+    path = options.model
+    if path.suffix == ".safetensors":
+        raise ValueError(f"Give the run's whole folder, {path.parent}, rather than its weights.")
+    if path.is_file():
+        if any(Path(given, "task.json").exists() for given in getattr(options, "inputs", ())):
+            raise ValueError("The run's folder comes first: fnn predict DIR INPUT")
+        return training.load_kann(path, pca=options.pca, norm_stats=options.norm_stats)
+    if options.pca or options.norm_stats:
+        raise ValueError(f"--pca and --norm-stats go with a model file, and {path} is not one.")
+    return training.load(path)

@@ -10,10 +10,17 @@ from functional_nn.cli import _commands as commands
 from functional_nn.cli._errors import EXPECTED_ERRORS, describe_error
 from functional_nn.cli._process import tune_allocator
 
+_TRAIN_EXAMPLES = """examples:
+  fnn train table_mlp data.path=houses.csv data.target=price --out runs/houses
+  fnn train images_cnn data.path=photos train.epochs=10 optimizer.learning_rate=0.001
+  fnn train runs/houses --resume
+`fnn configs NAME` prints a config with all of its keys."""
+
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="fnn", description="Train neural networks and use them.")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    subparsers = parser.add_subparsers(metavar="COMMAND")
 
     def command(function: commands.Command) -> argparse.ArgumentParser:
         summary = function.__doc__
@@ -28,15 +35,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             "model", metavar="MODEL", type=Path, help="a run's folder, or a KANN or rspamd file"
         )
         subparser.add_argument("--pca", metavar="FILE", type=Path, help="rspamd's PCA matrix")
+        subparser.add_argument(
+            "--norm-stats", metavar="FILE", type=Path, help="rspamd's normalisation"
+        )
         return subparser
 
     train = command(commands.train)
+    train.epilog, train.formatter_class = _TRAIN_EXAMPLES, argparse.RawDescriptionHelpFormatter
     train.add_argument(
         "config",
         metavar="CONFIG",
         nargs="?",
-        default="digits_cnn",
-        help="a TOML file, a run's folder, or a name from `fnn configs` (default: %(default)s)",
+        help="a TOML file, a run's folder, or a name from `fnn configs` (default: digits_cnn)",
     )
     train.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as train.epochs=3")
     train.add_argument("--out", metavar="DIR", help="a new or empty folder (default: runs/CONFIG)")
@@ -47,7 +57,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     several.add_argument("--process-id", metavar="I", type=int, help="this one's number, from 0")
     several.add_argument("--listen", metavar="ADDRESS", help="this one's address for the others")
     several.add_argument(
-        "--distributed", action="store_true", help="take the rest from Slurm, Open MPI or the like"
+        "--distributed", action="store_true", help="take N and I from Slurm, Open MPI or the like"
     )
 
     evaluate = command(commands.evaluate)
@@ -64,6 +74,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--set", metavar="KEY=VALUE", action="append", default=[], help="an option of the task"
     )
 
+    predict.add_argument(
+        "--probabilities", action="store_true", help="print every class's, under a header"
+    )
+
     command_on_model(commands.summary)
 
     export = command_on_model(commands.export)
@@ -72,7 +86,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     export.add_argument("--overwrite", action="store_true", help="replace a file that exists")
 
-    command(commands.configs)
+    command(commands.configs).add_argument(
+        "name", metavar="NAME", nargs="?", help="a config to print, with every default"
+    )
     return parser, subparsers.choices
 
 
@@ -82,9 +98,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser, subparsers = _parsers()
     if arguments and arguments[0] in subparsers:
         # Lets KEY=VALUE follow --out, which only a parser without subcommands can do.
-        options = subparsers[arguments[0]].parse_intermixed_args(arguments[1:])
+        subparser = subparsers[arguments[0]]
+        options, unknown = subparser.parse_known_intermixed_args(arguments[1:])
+        if unknown:
+            advice = ". Settings are KEY=VALUE, such as train.epochs=3" * (arguments[0] == "train")
+            subparser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+    elif parser.parse_args(arguments).version:
+        from importlib.metadata import version
+
+        print(f"functional-nn {version('functional-nn')}")
+        return 0
     else:
-        options = parser.parse_args(arguments or ["--help"])
+        parser.print_help()
+        return 0
     tune_allocator()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For a config that names the user's own module.

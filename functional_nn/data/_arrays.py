@@ -1,20 +1,16 @@
 """Choosing the reader for a file or folder of fixed-shape examples."""
 
-import lzma
-import os
-import tarfile
-import zlib
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from functional_nn.data import _binary as binary
+from functional_nn.data._collections import ARCHIVE_SUFFIXES, list_files
 from functional_nn.data._examples import Examples
-from functional_nn.data._images import IMAGE_SUFFIXES, File, read_images
+from functional_nn.data._images import read_images
+from functional_nn.data._pixels import IMAGE_SUFFIXES, File
 
 ARRAY_SUFFIXES = (".npz", ".npy", ".bin")
-_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
-_MAX_ARCHIVE_BYTES = 2**32
 
 
 def read_arrays(
@@ -29,7 +25,7 @@ def read_arrays(
     """The splits that ``path`` holds, by name. Examples that belong to none are ``"train"``.
 
     Args:
-        path: A folder or tar archive of images, IDX files or CIFAR batches; or one such file, or a
+        path: A folder or archive of images, IDX files or CIFAR batches; or one such file, or a
             ``.npz``, ``.npy`` or raw ``.bin`` file.
         labels_path: The labels of a ``.npy``, ``.bin`` or IDX file.
         shape: The shape of one example in a file that does not say.
@@ -41,10 +37,10 @@ def read_arrays(
         if needed and not needed.exists():
             raise FileNotFoundError(f"{needed} does not exist.")
     name = path.name.lower()
-    if path.is_dir() or name.endswith(_ARCHIVE_SUFFIXES):
+    if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
         splits = _read_collection(path, size, channels, labelled)
-    elif path.suffix.lower() in IMAGE_SUFFIXES:
-        splits = read_images({PurePath(path.name): path}, path.parent, size, channels, labelled)
+    elif name.endswith(IMAGE_SUFFIXES):
+        splits = read_images({(path.name,): File(str(path))}, path.parent, size, channels, labelled)
     elif name.endswith(".npz"):
         splits = binary.read_npz(path)
     elif binary.CIFAR_BATCH.fullmatch(name):
@@ -61,8 +57,8 @@ def read_arrays(
         splits = {"train": _read_idx_pair(path, labels_path)}
     else:
         raise ValueError(
-            f"{path} is not an image, a folder or tar archive of them, or an IDX, .npz, .npy or "
-            '.bin file. For a table, use data.kind = "table", as the table_mlp config does.'
+            f"{path} is not an image, a folder or archive of them, or an IDX, .npz, .npy or .bin "
+            "file. To train on a table, use the table_mlp config."
         )
     return splits
 
@@ -88,17 +84,18 @@ def _read_idx_pair(path: Path, labels_path: Path | None = None) -> Examples:
 def _read_collection(
     path: Path, size: Sequence[int] | None, channels: int | None, labelled: bool
 ) -> dict[str, Examples]:
-    files = _list_folder(path) if path.is_dir() else _read_archive(path)
-    if any(binary.CIFAR_BATCH.fullmatch(name.name) for name in files):
+    files = list_files(path)
+    if any(binary.CIFAR_BATCH.fullmatch(name[-1]) for name in files):
         contents = {
-            name.name: file if isinstance(file, bytes) else file.read_bytes()
+            name[-1]: file.read()
             for name, file in files.items()
-            if binary.CIFAR_BATCH.fullmatch(name.name) or name.name == binary.CIFAR_NAMES
+            if binary.CIFAR_BATCH.fullmatch(name[-1]) or name[-1] == binary.CIFAR_NAMES
         }
         return binary.read_cifar(contents, path)
     idx_files: dict[str, Path] = {}
-    for name, file in sorted(files.items()):
-        if isinstance(file, Path) and (match := binary.IDX_IMAGES.fullmatch(name.name)):
+    for name in sorted(name for name in files if "idx" in name[-1].lower()):
+        if path.is_dir() and (match := binary.IDX_IMAGES.fullmatch(name[-1])):
+            file = path.joinpath(*name)
             split = binary.SPLIT_NAMES.get(match[1].strip("-_.").split("-")[-1].lower(), "train")
             # A file and its gzipped copy are the same data; anything else is a guess.
             first = idx_files.setdefault(split, file)
@@ -107,39 +104,3 @@ def _read_collection(
     if idx_files:
         return {split: _read_idx_pair(file) for split, file in idx_files.items()}
     return read_images(files, path, size, channels, labelled)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
-
-
-def _list_folder(folder: Path) -> dict[PurePath, File]:
-    files: dict[PurePath, File] = {}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        # A link back up the tree would list the same files again and again.
-        folders[:] = [
-            name
-            for name in folders
-            if not _is_hidden(name) and not real.is_relative_to((real / name).resolve())
-        ]
-        inner = Path(parent).relative_to(folder)
-        files |= {inner / name: Path(parent, name) for name in names if not _is_hidden(name)}
-    return files
-
-
-def _read_archive(path: Path) -> dict[PurePath, File]:
-    files: dict[PurePath, File] = {}
-    total = 0
-    try:
-        with tarfile.open(path) as archive:
-            for member in archive:
-                if (total := total + member.size) > _MAX_ARCHIVE_BYTES:
-                    raise ValueError(f"{path} holds over 4 GiB. Unpack it, and give the folder.")
-                name = PurePath(member.name.lstrip("/"))
-                hidden = any(map(_is_hidden, name.parts))
-                if member.isfile() and not hidden and (file := archive.extractfile(member)):
-                    files[name] = file.read()
-    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise ValueError(f"{path} is truncated, or is not a tar archive.") from error
-    return files

@@ -1,25 +1,32 @@
-"""What the text in a table's cell means: a number in some spelling, a category, or nothing."""
+"""What the text in a table's cells means: numbers in some spelling, categories, or nothing."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 Decimal = Literal[".", ","] | None
+# Names a row, by its position, in an error.
+Place = Callable[[int], str]
 
+TEXT = pa.large_string()
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"})
-# These mean nothing among numbers, but may be categories.
-_MISSING_NUMBER = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none"}
+# These mean nothing among numbers and dates, but may be categories.
+_NO_VALUE = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "nat"}
+_SAMPLE_CELLS = 500
 
-_ORNAMENTS = re.compile("[\\s$€£¥'\N{RIGHT SINGLE QUOTATION MARK}]")
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-_NUMBER = re.compile(r"[-+]?(inf|infinity|[.,]?\d[\d.,]*(e[-+]?\d+)?)%?")
+_ORNAMENTS = "[\\s\\p{Z}$€£¥'\N{RIGHT SINGLE QUOTATION MARK}]"
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 _GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?%?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?%?"),
+    ".": r"^[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?%?$",
+    ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?%?$",
 }
+_NUMBER = r"^[-+]?(inf|infinity|(\d+[{0}]?\d*|[{0}]\d+)(e[-+]?\d+|%)?)$"
 
 
 def category_key(cell: str) -> str:
@@ -31,82 +38,103 @@ def category_key(cell: str) -> str:
     return folded.removesuffix(".") if len(folded) > 2 or folded == "no" else text
 
 
-def _plain(cell: str) -> str:
-    """Without currency signs or spaces, and with an accountant's (1) as -1."""
-    text = _ORNAMENTS.sub("", cell.translate(_FULL_WIDTH)).replace("\N{MINUS SIGN}", "-").lower()
-    return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
+def code_key(key: str) -> str:
+    """The same for a code such as 01234 and for what a data frame makes of it: 1234 or 1234.0."""
+    match = re.fullmatch(r"0*(\d+)(\.0)?", key)
+    return match[1] if match else key
 
 
-def _read(text: str, decimal: str) -> float | None:
-    if not _NUMBER.fullmatch(text):
-        return None
-    if _GROUPED[decimal].fullmatch(text):
-        text = text.replace("," if decimal == "." else ".", "")
-    elif ("," if decimal == "." else ".") in text:
-        return None
-    try:
-        return float(text.replace(",", ".").replace("%", "e-2"))
-    except ValueError:
-        return None
+def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The different cells, and which of them each row has: -1 for a null."""
+    encoded = cells.dictionary_encode()
+    return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
 
 
-def _readings(cell: str) -> tuple[float | None, float | None]:
-    """The cell's value if the decimal mark is a point, and if it is a comma."""
-    text = _plain(cell)
-    return _read(text, "."), _read(text, ",")
+def without_missing(cells: pa.Array) -> pa.Array:
+    """With a null wherever a cell says that it has no number or date."""
+    missing = pc.is_in(pc.ascii_lower(cells), pa.array(_NO_VALUE, TEXT))
+    return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
-def looks_numeric(cell: str) -> bool:
-    """Whether the cell is a number under either decimal mark."""
-    return _readings(cell) != (None, None)
+def sample(cells: pa.Array) -> pa.Array:
+    """An even spread of the cells that are not null."""
+    cells = cells.drop_null()
+    return cells[:: max(1, len(cells) // _SAMPLE_CELLS)]
 
 
-def is_numeric_column(cells: np.ndarray) -> bool:
-    """Whether most of the cells that are present are numbers."""
-    spread = cells[:: max(1, len(cells) // 500)].tolist()
-    present = [cell for cell in spread if cell.casefold() not in _MISSING_NUMBER]
-    return sum(map(looks_numeric, present)) > 0.8 * len(present)
+def are_numbers(cells: pa.Array | Sequence[str]) -> np.ndarray:
+    """Whether each cell is a number under either decimal mark."""
+    cells = cells if isinstance(cells, pa.Array) else pa.array(cells, TEXT)
+    with suppress(pa.ArrowInvalid):
+        return ~np.isnan(_floats(cells))
+    return ~np.isnan(np.fmin(*_readings(cells)))
 
 
-def decimal_mark(cells: Iterable[str]) -> Decimal:
+def decimal_mark(cells: pa.Array) -> Decimal:
     """The mark that more of the cells need, or None if they do not say."""
-    readings = [_readings(cell) for cell in cells if "," in cell or "." in cell]
-    lead = sum((comma is None) - (point is None) for point, comma in readings)
-    return None if not lead else "." if lead > 0 else ","
+    return _leading_mark(*_readings(cells.unique()))
 
 
-def parse_numbers(cells: np.ndarray, decimal: Decimal, place: Callable[[int], str]) -> np.ndarray:
-    """The cells as float64, NaN where missing. ``place`` names a row in an error."""
-    try:
-        if decimal == ",":
-            raise ValueError
-        values = cells.astype(np.float64)
-    except ValueError:
-        values = _parse_slowly(cells.tolist(), decimal, place)
+def parse_numbers(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray:
+    """The cells as float64, with NaN for a null. ``decimal`` settles cells such as 1,234."""
+    values = None
+    with suppress(pa.ArrowInvalid):
+        if decimal != ",":
+            values = _floats(cells)
+        elif not pc.match_substring(cells, ".").true_count:
+            values = _floats(pc.replace_substring(cells, ",", "."))
+    if values is None:
+        values = _parse_any_spelling(cells, decimal, place)
     # Anything larger is infinite in float32.
     for row in np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)[:1]:
-        raise ValueError(f"{place(row)}: {cells[row]!r} is infinite, or too large to train on.")
+        cell = cells[row].as_py()
+        raise ValueError(f"{place(row)}: {cell!r} is infinite, or too large to train on.")
     return values
 
 
-def _parse_slowly(cells: list[str], decimal: Decimal, place: Callable[[int], str]) -> np.ndarray:
-    values = dict.fromkeys(cells, np.nan)
-    decimal = decimal_mark(values) or decimal
-    for cell in values:
-        if cell.casefold() in _MISSING_NUMBER:
-            continue
-        point, comma = _readings(cell)
-        if decimal is None and "," in cell and None not in (point, comma):
+def _parse_any_spelling(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray:
+    spellings, codes = distinct(cells)
+    point, comma = _readings(spellings)
+    decimal = _leading_mark(point, comma) or decimal
+    if decimal is None:
+        has_comma = pc.match_substring(spellings, ",").to_numpy(zero_copy_only=False)
+        for code in np.flatnonzero(has_comma & ~np.isnan(point + comma))[:1]:
             raise ValueError(
-                f"{place(cells.index(cell))}: {cell!r} could be {point:g} or {comma:g}. "
+                f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} could be "
+                f"{point[code]:g} or {comma[code]:g}. "
                 "Save the file with decimal points and no thousands separators."
             )
-        first, second = (comma, point) if decimal == "," else (point, comma)
-        value = second if first is None else first
-        if value is None:
-            raise ValueError(
-                f"{place(cells.index(cell))}: {cell!r} is not a number, unlike the rest. "
-                "Correct it, empty it, or list the column in data.text_columns."
-            )
-        values[cell] = value
-    return np.array([values[cell] for cell in cells], np.float64)
+    first, second = (comma, point) if decimal == "," else (point, comma)
+    values = np.where(np.isnan(first), second, first)
+    for code in np.flatnonzero(np.isnan(values))[:1]:
+        raise ValueError(
+            f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} is not a number, "
+            "unlike the rest. Correct it, empty it, or list the column in data.text_columns."
+        )
+    return np.append(values, np.nan)[codes]
+
+
+def _leading_mark(point: np.ndarray, comma: np.ndarray) -> Decimal:
+    lead = np.isnan(comma).sum() - np.isnan(point).sum()
+    return None if not lead else "." if lead > 0 else ","
+
+
+def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's value if the decimal mark is a point, and if it is a comma; or else NaN."""
+    text = pc.replace_substring_regex(cells, _ORNAMENTS, "")
+    if pc.string_is_ascii(text).false_count:
+        text = pa.array([cell.translate(_TO_ASCII) for cell in text.to_pylist()], TEXT)
+    # An accountant writes -1 as (1).
+    text = pc.replace_substring_regex(pc.ascii_lower(text), r"^\((.*)\)$", r"-\1")
+    return _read(text, ".", ","), _read(text, ",", ".")
+
+
+def _read(text: pa.Array, decimal: str, thousands: str) -> np.ndarray:
+    grouped = pc.match_substring_regex(text, _GROUPED[decimal])
+    text = pc.if_else(grouped, pc.replace_substring(text, thousands, ""), text)
+    text = pc.if_else(pc.match_substring_regex(text, _NUMBER.format(decimal)), text, None)
+    return _floats(pc.replace_substring(pc.replace_substring(text, ",", "."), "%", "e-2"))
+
+
+def _floats(text: pa.Array) -> np.ndarray:
+    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)

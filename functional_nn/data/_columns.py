@@ -1,19 +1,39 @@
-"""A table's columns as features: scaled numbers and one-hot categories."""
+"""A table's columns as features: scaled numbers, dates and one-hot categories."""
 
 import dataclasses
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from functional_nn.data._cells import category_key, is_numeric_column
-from functional_nn.data._table import Table, read_table
+from functional_nn.data._cells import category_key, code_key
+from functional_nn.data._csv import read_table
+from functional_nn.data._examples import Examples
+from functional_nn.data._frames import table_from
+from functional_nn.data._table import Table, listing
 
 # The rarer values of a text column share the all-zero code with values that training never saw.
 _MAX_CATEGORIES = 256
+_COUNTED_SPELLINGS = 10_000
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
+# Fewer rows than this may count up by chance.
+_MIN_COUNTED_ROWS = 20
+_YEARS = (1700, 2200)
+_Cycle = Literal["year", "week", "day"]
+_CYCLE_DAYS: dict[_Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
+
+
+class Feature(NamedTuple):
+    """One input of the model, which is its raw value less ``mean`` and over ``scale``."""
+
+    name: str
+    mean: float = 0.0
+    scale: float = 1.0
 
 
 class NumberColumn(msgspec.Struct, frozen=True, tag="number", tag_field="kind"):
@@ -24,15 +44,38 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number", tag_field="kind"):
     scale: float
     flags_missing: bool
 
-    @property
-    def width(self) -> int:
-        return 1 + self.flags_missing
+    def features(self) -> list[Feature]:
+        flag = Feature(f"{self.name} is missing (then give {self.mean:.7g})")
+        return [Feature(self.name, self.mean, self.scale), flag][: 1 + self.flags_missing]
 
-    def encode(self, table: Table, out: np.ndarray) -> None:
-        values = table.numbers(self.name)
-        out[:, 0] = np.nan_to_num((values - self.mean) / self.scale)
-        if self.flags_missing:
-            out[:, 1] = np.isnan(values)
+    def encode(self, table: Table) -> list[np.ndarray]:
+        """Each feature's values, with NaN for what is to be zero."""
+        return self._scaled(table.numbers(self.name))
+
+    def _scaled(self, values: np.ndarray) -> list[np.ndarray]:
+        return [(values - self.mean) / self.scale, np.isnan(values)][: 1 + self.flags_missing]
+
+
+class DateColumn(NumberColumn, frozen=True, tag="date"):
+    """The number of days since 1970, and its place in each cycle that training saw come round."""
+
+    cycles: list[_Cycle]
+    day_first: bool | None
+
+    def features(self) -> list[Feature]:
+        days, *flag = NumberColumn.features(self)
+        waves = [
+            Feature(f"{wave}(2 pi {self.name} / {_CYCLE_DAYS[cycle]})")
+            for cycle in self.cycles
+            for wave in ("sin", "cos")
+        ]
+        return [days._replace(name=f"{self.name}, in days since 1970"), *flag, *waves]
+
+    def encode(self, table: Table) -> list[np.ndarray]:
+        days, _ = table.dates(self.name, self.day_first)
+        turns = [days / _CYCLE_DAYS[cycle] for cycle in self.cycles]
+        angles = [(2 * np.pi * (turn - np.floor(turn))).astype(np.float32) for turn in turns]
+        return self._scaled(days) + [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
 
 
 class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind"):
@@ -41,67 +84,75 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind"):
     name: str
     categories: list[str]
 
-    @property
-    def width(self) -> int:
-        return len(self.categories)
+    def features(self) -> list[Feature]:
+        return [Feature(f"{self.name} = {category}") for category in self.categories]
 
-    def encode(self, table: Table, out: np.ndarray) -> None:
-        cells = table.column(self.name).tolist()
-        positions = {category: index for index, category in enumerate(self.categories)}
-        lookup = {cell: positions.get(category_key(cell), -1) for cell in set(cells)}
-        codes = np.array([lookup[cell] for cell in cells])
-        known = np.flatnonzero(codes >= 0)
-        out[known, codes[known]] = 1
+    def positions(self, table: Table) -> np.ndarray:
+        """Each row's position in ``categories``, or -1."""
+        known = {category: index for index, category in enumerate(self.categories)}
+        known = {code_key(category): index for category, index in known.items()} | known
+        spellings, codes = table.spellings(self.name)
+        keys = map(category_key, spellings.to_pylist())
+        return np.array([known.get(key, known.get(code_key(key), -1)) for key in keys])[codes]
 
 
-class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind"):
+class Kinds(NamedTuple):
+    """What the user has said of a table's columns, which is otherwise guessed."""
+
+    text: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    day_first: bool | None = None
+
+
+class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict=True):
     """How a table becomes features, and where its target is."""
 
-    features: list[NumberColumn | TextColumn]
+    features: list[NumberColumn | DateColumn | TextColumn]
     target: str
     text_target: bool = False
     # Every column of a training file that had no header, so that others match by position.
     positions: list[str] | None = None
-    # Columns in which there was nothing to learn.
+    # Identifiers, and columns in which no value repeats.
     unused: list[str] = msgspec.field(default_factory=list)
 
     @classmethod
     def learn(
-        cls, table: Table, rows: np.ndarray, names: Sequence[str], text: Sequence[str], target: str
+        cls, table: Table, rows: np.ndarray, names: Sequence[str], target: str, kinds: Kinds
     ) -> "Columns":
-        """Learns the columns ``names`` from ``rows``, taking those in ``text`` as categories."""
-        features: list[NumberColumn | TextColumn] = []
-        for name in names:
-            cells = table.column(name)
-            if name not in text and is_numeric_column(cells):
-                values = table.numbers(name)[rows]
-                present = values[~np.isnan(values)]
-                if len(present):
-                    # The deviation of equal values can round to a little over zero.
-                    scale = float(present.std()) if np.ptp(present) else 1.0
-                    flags = len(present) < len(values)
-                    features.append(NumberColumn(name, float(present.mean()), scale, flags))
-                continue
-            counts = Counter(map(category_key, cells[rows].tolist()))
-            # A value seen once, such as a name or a serial number, can only be memorised.
-            common = sorted(key for key, n in counts.most_common(_MAX_CATEGORIES) if n > 1)
-            if common and common != [""]:
-                features.append(TextColumn(name, common))
+        """Learns the columns ``names`` from ``rows``."""
+        learnt = {name: _learn(table, rows, name, kinds, alone=len(names) == 1) for name in names}
+        features = [column for column in learnt.values() if column]
         if not features:
             raise ValueError(f"{table.path} has no column to learn from beside {target!r}.")
-        unused = [name for name in names if name not in {column.name for column in features}]
+        unused = [name for name, column in learnt.items() if not column]
         positions = None if table.has_header else table.names
-        return cls(features, target, target in text, positions, unused)
+        return cls(features, target, target in kinds.text, positions, unused)
+
+    @cached_property
+    def inputs(self) -> list[Feature]:
+        """The model's inputs, in order."""
+        return [feature for column in self.features for feature in column.features()]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one example's features."""
-        return (sum(column.width for column in self.features),)
+        return (len(self.inputs),)
 
-    def open(self, source: str | Path | Mapping[str, Sequence[Any]] | Any) -> Table:
-        """Another file, a data frame or a mapping of columns, with or without the target."""
+    def describe(self) -> list[str]:
+        """A line for each way in which columns are used."""
+        groups: dict[str, list[str]] = {"numbers": [], "dates": [], "categories": []}
+        for column in self.features:
+            if isinstance(column, TextColumn):
+                groups["categories"].append(f"{column.name} ({len(column.categories)})")
+            else:
+                groups["dates" if isinstance(column, DateColumn) else "numbers"].append(column.name)
+        groups["left out, as identifiers or because no value repeats"] = self.unused
+        return [f"{kind}: {listing(names)}" for kind, names in groups.items() if names]
+
+    def open(self, source: Any) -> Table:
+        """Another file, or anything that :func:`table_from` takes, with or without the target."""
         if not isinstance(source, str | Path):
-            return _table_from_columns(source)
+            return table_from(source)
         if self.positions is None:
             names = [self.target, *(column.name for column in self.features)]
             return read_table(Path(source), header=True, expect=names)
@@ -114,31 +165,107 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind"):
             f"{len(self.positions)}, the target included, and without a header."
         )
 
-    def encode(self, table: Table) -> np.ndarray:
-        """The features, as float32 ``[rows, width]``."""
-        features, start = np.zeros((len(table), *self.shape), np.float32), 0
-        for column in self.features:
-            column.encode(table, features[:, start : start + column.width])
-            start += column.width
+    def encode(self, table: Table) -> Examples:
+        """The table's inputs. A text column is stored as one number, and spread out by batch."""
+        numeric, starts = self._layout
+        packed = np.empty((len(numeric) + len(starts), len(table)), np.float32)
+        texts = [column for column in self.features if isinstance(column, TextColumn)]
+        others = [column for column in self.features if not isinstance(column, TextColumn)]
+        for index, values in enumerate(v for column in others for v in column.encode(table)):
+            packed[index] = values
+            packed[index, np.isnan(packed[index])] = 0
+        for index, column in enumerate(texts, len(numeric)):
+            packed[index] = column.positions(table)
+        return Examples(str(table.path), np.ascontiguousarray(packed.T), unpack=self._unpack)
+
+    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+        numeric, starts = self._layout
+        if not len(starts):
+            return packed
+        features = np.zeros((len(packed), *self.shape), np.float32)
+        features[:, numeric] = packed[:, : len(numeric)]
+        positions = packed[:, len(numeric) :].astype(np.intp)
+        features[np.arange(len(packed))[:, None], starts + np.maximum(positions, 0)] = (
+            positions >= 0
+        )
         return features
 
     def normalize(self, x: Any) -> Any:
         """Nothing is left to do: :meth:`encode` scales, in double precision."""
         return x
 
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where among the features the numbers are, and where each text column starts."""
+        numeric, starts, start = list[int](), [], 0
+        for column in self.features:
+            width = len(column.features())
+            if isinstance(column, TextColumn):
+                starts.append(start)
+            else:
+                numeric += range(start, start + width)
+            start += width
+        return np.array(numeric, np.intp), np.array(starts, np.intp)
 
-def _table_from_columns(columns: Any) -> Table:
-    if not hasattr(columns, "keys"):
-        raise TypeError(
-            f"A run on a table takes a file, a data frame or a dict of columns, "
-            f"not {type(columns).__name__}."
-        )
-    cells = [
-        ["" if cell is None else str(cell).strip() for cell in np.atleast_1d(columns[name])]
-        for name in columns
+
+def _learn(
+    table: Table, rows: np.ndarray, name: str, kinds: Kinds, *, alone: bool
+) -> NumberColumn | TextColumn | None:
+    if name in kinds.text:
+        return _learn_categories(table, rows, name)
+    if name in kinds.numbers or table.holds_numbers(name):
+        values = table.numbers(name)
+        # In a sorted file, a serial number would give the target away, and mislead on new rows.
+        if name not in kinds.numbers and not alone and _is_identifier(name, values):
+            return _learn_categories(table, rows, name)
+        return _learn_scale(name, values[rows])
+    if table.holds_dates(name):
+        days, day_first = table.dates(name, kinds.day_first)
+        days = days[rows]
+        if scaled := _learn_scale(name, days):
+            cycles = _cycles(days[~np.isnan(days)])
+            return DateColumn(
+                name, scaled.mean, scaled.scale, scaled.flags_missing, cycles, day_first
+            )
+    return _learn_categories(table, rows, name)
+
+
+def _is_identifier(name: str, values: np.ndarray) -> bool:
+    """Whether the numbers only name things: by the column's name, or since they count the rows."""
+    if _IDENTIFIER.search(name):
+        return np.array_equal(values, values.round(), equal_nan=True)
+    if len(values) < _MIN_COUNTED_ROWS or _YEARS[0] <= values[0] <= values[-1] <= _YEARS[1]:
+        return False
+    steps = np.diff(values)
+    return bool((steps >= 1).all() and (steps == 1).mean() > 0.5)  # Some rows may have gone.
+
+
+def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
+    present = values[~np.isnan(values)]
+    if not len(present):
+        return None
+    # The deviation of equal values can round to a little over zero.
+    scale = float(present.std()) if np.ptp(present) else 1.0
+    return NumberColumn(name, float(present.mean()), scale, len(present) < len(values))
+
+
+def _cycles(days: np.ndarray) -> list[_Cycle]:
+    """Those that the dates span twice, and in which they do not all fall at one place."""
+    span, offsets = np.ptp(days), days[:_COUNTED_SPELLINGS] - days[0]
+    return [
+        cycle
+        for cycle, length in _CYCLE_DAYS.items()
+        if span >= 1.9 * length and np.abs(np.sin(np.pi * offsets / length)).max() > 0.02
     ]
-    if len({len(column) for column in cells}) != 1:
-        raise ValueError(f"The columns differ in length: {[len(column) for column in cells]}.")
-    text = np.array(cells, np.dtypes.StringDType()).T
-    names = [str(name) for name in columns]
-    return Table(Path("the input"), names, text, np.arange(1, len(text) + 1), has_header=True)
+
+
+def _learn_categories(table: Table, rows: np.ndarray, name: str) -> TextColumn | None:
+    spellings, codes = table.spellings(name)
+    uses = np.bincount(codes[rows], minlength=len(spellings))
+    commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
+    counts = Counter[str]()
+    for cell, count in zip(spellings.take(commonest).to_pylist(), uses[commonest], strict=True):
+        counts[category_key(cell)] += count
+    # A value seen once, such as a name or a serial number, can only be memorised.
+    common = sorted(key for key, count in counts.most_common(_MAX_CATEGORIES) if count > 1)
+    return TextColumn(name, common) if common and common != [""] else None

@@ -1,7 +1,7 @@
 """Examples of one fixed shape, held in an array that may be memory-mapped."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,8 @@ class Examples:
         y: Labels or numbers.
         class_names: What the integers in ``y`` stand for, where the format says.
         files: Each example's own file, for images.
+        sorts_classes: Whether the order of ``class_names`` means nothing.
+        unpack: Makes the model's inputs of some rows of ``x``, if they are stored smaller.
     """
 
     origin: str
@@ -33,6 +35,8 @@ class Examples:
     y: np.ndarray | None = None
     class_names: list[str] | None = None
     files: list[str] | None = None
+    sorts_classes: bool = False
+    unpack: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         if self.x.dtype.kind not in "biuf" or self.x.ndim < 2 or not self.x.size:
@@ -54,7 +58,8 @@ class Examples:
         if x.dtype.kind != "f":
             return x.astype(x.dtype.newbyteorder("="), copy=False)
         with np.errstate(over="ignore"):
-            return check_finite(x.astype(np.float32, copy=False), rows, self.origin)
+            x = check_finite(x.astype(np.float32, copy=False), rows, self.origin)
+        return self.unpack(x) if self.unpack else x
 
 
 def check_finite(values: np.ndarray, rows: np.ndarray, origin: str) -> np.ndarray:
@@ -139,6 +144,13 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
                 "0 to 255. Give arrays on the scale of its training data."
             )
         shape = examples.x.shape
+        if self.pixels and examples.x.dtype.kind == "f":
+            spread = examples.x[:: max(1, len(examples.x) // 16)]
+            if spread.min() < 0 or (spread.max() <= 1 and spread.any()):
+                raise ValueError(
+                    f"{examples.origin} has values from {spread.min():.3g} to {spread.max():.3g}, "
+                    "but the run takes pixels from 0 to 255, and scales them itself."
+                )
         if shape[1:] == self.shape:
             return examples
         if shape[1:] == (math.prod(self.shape),):

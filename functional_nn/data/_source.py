@@ -1,5 +1,6 @@
 """What the training loop asks of a data set, and how an epoch is cut into batches."""
 
+import zlib
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -44,6 +45,19 @@ class Splits(NamedTuple):
     train: Source
     validation: Source
     test: Source
+
+    def fingerprint(self) -> int:
+        """A checksum of the splits' sizes and of a spread of their examples."""
+        checksum = 0
+        for source in self:
+            checksum = zlib.crc32(str(len(source)).encode(), checksum)
+            buckets = source.buckets()
+            spread = np.linspace(0, len(source) - 1, min(len(source), 256)).astype(np.int64)
+            for bucket in np.unique(buckets[spread]).tolist():
+                batch = source.load(spread[buckets[spread] == bucket], bucket, None)
+                for name in sorted(batch):
+                    checksum = zlib.crc32(batch[name].tobytes(), checksum)
+        return checksum
 
 
 class Slot(NamedTuple):
@@ -92,8 +106,11 @@ def split_rows(
     rng = np.random.default_rng(seed)
     order = rng.permutation(count)
     if classes is not None and count:
-        order = order[np.argsort(classes[order], kind="stable")]
-        _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
+        small = classes.astype(np.min_scalar_type(classes.max()))  # NumPy sorts these by radix.
+        order = order[np.argsort(small[order], kind="stable")]
+        sizes = np.bincount(classes)
+        sizes = sizes[sizes > 0]
+        starts = np.cumsum(sizes) - sizes
         rank = np.arange(count) - np.repeat(starts, sizes)
         place = (rank + np.repeat(rng.random(len(sizes)), sizes)) / np.repeat(sizes, sizes)
         order = order[np.argsort(np.where(rank == 0, -1, place), kind="stable")]

@@ -1,28 +1,21 @@
-"""CSV and TSV files, as people and spreadsheets save them, read into columns of text."""
+"""A table as columns of text, and reading them as numbers, dates or categories."""
 
-import csv
-import io
-import itertools
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
-from functional_nn.data._cells import MISSING, Decimal, decimal_mark, looks_numeric, parse_numbers
-from functional_nn.data._files import read_text
+from functional_nn.data import _cells as cells
+from functional_nn.data._dates import are_dates, parse_dates
 
-# In order of preference, since a file with semicolons and decimal commas splits evenly on both.
-_DELIMITERS = "\t;|,"
-_SAMPLE_ROWS = 200
-_CHUNK_ROWS = 20_000
-_TEXT = np.dtypes.StringDType()
-
-_Row = tuple[int, list[str]]  # A line number and its cells.
+# With this share of numbers or dates in a column, its other cells are mistakes.
+_CLEAR_MAJORITY = 0.8
+_LISTED_NAMES = 30
 
 
 def name_key(name: str) -> str:
@@ -30,174 +23,109 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
+def listing(names: Sequence[str]) -> str:
+    """The first names, and how many more there are."""
+    rest = len(names) - _LISTED_NAMES
+    return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
 @dataclass(frozen=True)
 class Table:
-    """Stripped cells as ``[rows, columns]``. Without a header, columns are named 1, 2, 3, ..."""
+    """Named columns of stripped text.
+
+    Attributes:
+        path: Names the table in errors.
+        names: Without a header, they are 1, 2, 3, ...
+        columns: The cells, none of them null.
+        locate: Where a row is, such as ``"line 7"``. It may be slow.
+        has_header: Whether the names are the user's.
+        decimal: The mark in a column whose own cells, such as 1,234, leave it open.
+    """
 
     path: Path
     names: list[str]
-    cells: np.ndarray
-    lines: np.ndarray
-    has_header: bool
-    delimiter: str = ","
+    columns: list[pa.Array]
+    locate: Callable[[int], str]
+    has_header: bool = True
+    decimal: cells.Decimal = "."
 
     def __len__(self) -> int:
-        return len(self.cells)
+        return len(self.columns[0])
 
-    def find(self, name: str) -> int:
-        """The position of a column."""
-        exact = [i for i, other in enumerate(self.names) if other == name]
-        found = exact or [i for i, n in enumerate(self.names) if name_key(n) == name_key(name)]
-        if len(found) > 1:
-            raise ValueError(f"{self.path} has {len(found)} columns named {name!r}.")
-        if not found:
-            listing = ", ".join(self.names[:30]) + (", ..." if len(self.names) > 30 else "")
-            raise ValueError(f"{self.path} has no column {name!r}. Its columns are: {listing}.")
-        return found[0]
+    def name_of(self, column: str | int) -> str:
+        """The column with this name; or at this position, from 1, or from -1 at the end."""
+        if isinstance(column, int) and str(column) not in self.names:
+            if not 0 < abs(column) <= len(self.names):
+                raise ValueError(
+                    f"{self.path} has no column {column}: they are numbered 1 to {len(self.names)}."
+                )
+            return self.names[column - (column > 0)]
+        return self.names[self._find(str(column))]
 
-    def column(self, name: str) -> np.ndarray:
-        """A column's cells."""
-        return self.cells[:, self.find(name)]
-
-    def numbers(self, name: str) -> np.ndarray:
-        """A column as float64, with NaN where a cell is missing."""
-
-        def place(row: int) -> str:
-            return f"{self.path}, line {self.lines[row]}, column {name!r}"
-
-        return parse_numbers(self.column(name), self._decimal, place)
+    def place(self, name: str, row: int) -> str:
+        """Names a cell in an error."""
+        return f"{self.path}, {self.locate(row)}, column {name!r}"
 
     def rows(self, rows: np.ndarray) -> "Table":
         """Only these rows."""
-        cells, lines = self.cells[rows], self.lines[rows]
-        return Table(self.path, self.names, cells, lines, self.has_header, self.delimiter)
+        columns = [column.take(rows) for column in self.columns]
+        return replace(self, columns=columns, locate=lambda row: self.locate(rows[row]))
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether most of the column's values are numbers."""
+        return self._mostly(cells.are_numbers, name)
+
+    def holds_dates(self, name: str) -> bool:
+        """Whether most of the column's values are dates."""
+        return self._mostly(are_dates, name)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as float64, with NaN where a cell is missing."""
+        if name not in self._numbers:
+            place = partial(self.place, name)
+            self._numbers[name] = cells.parse_numbers(self._values(name), self.decimal, place)
+        return self._numbers[name]
+
+    def dates(self, name: str, day_first: bool | None) -> tuple[np.ndarray, bool | None]:
+        """A column as days since 1970, and its order: see :func:`parse_dates`."""
+        return parse_dates(self._values(name), day_first, partial(self.place, name))
+
+    def spellings(self, name: str) -> tuple[pa.Array, np.ndarray]:
+        """A column's different cells, and which of them each row has."""
+        return cells.distinct(self.columns[self._find(name)])
+
+    def _values(self, name: str) -> pa.Array:
+        position = self._find(name)
+        if position not in self._present:
+            self._present[position] = cells.without_missing(self.columns[position])
+        return self._present[position]
+
+    def _mostly(self, test: Callable[[pa.Array], np.ndarray], name: str) -> bool:
+        spread = cells.sample(self._values(name))
+        return bool(test(spread).sum() > _CLEAR_MAJORITY * len(spread))
+
+    def _find(self, name: str) -> int:
+        alike = self._positions.get(name_key(name), [])
+        found = [index for index in alike if self.names[index] == name] or alike
+        if len(found) > 1:
+            raise ValueError(f"{self.path} has {len(found)} columns named {name!r}.")
+        if not found:
+            raise ValueError(
+                f"{self.path} has no column {name!r}. Its columns are: {listing(self.names)}."
+            )
+        return found[0]
 
     @cached_property
-    def _decimal(self) -> Decimal:
-        """The decimal mark for a column whose own cells, such as 1,234, leave it open."""
-        evident = decimal_mark(set(self.cells[:_SAMPLE_ROWS].ravel().tolist()))
-        return evident or ("." if self.delimiter == "," else None)
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            positions.setdefault(name_key(name), []).append(index)
+        return positions
 
+    @cached_property
+    def _present(self) -> dict[int, pa.Array]:
+        return {}
 
-def read_table(path: Path, *, header: bool | None = None, expect: Sequence[str] = ()) -> Table:
-    """Reads a table, whatever its delimiter, past any title and blank rows.
-
-    Args:
-        path: The file, which may be gzipped.
-        header: Whether it has a header. By default its first rows decide.
-        expect: Column names. The row that holds the most of them is the header.
-    """
-    text = re.sub(r"\Asep=.(?=\n)", "", read_text(path))  # Excel's hint at the delimiter.
-    delimiter = _choose_delimiter(text, path)
-    rows = _rows(text, delimiter, path)
-    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
-    if not sample:
-        raise ValueError(f"{path} is empty.")
-    usual = _most_common([len(cells) for _, cells in sample])
-    start = _find_header([cells for _, cells in sample], header, expect)
-    if start is None:
-        # Only a lone piece of text can be told from a first row of data.
-        sample = list(itertools.dropwhile(lambda row: usual > 1 and _is_title(row[1]), sample))
-        width = max((_used(cells) for _, cells in sample if len(cells) == usual), default=usual)
-        names = [str(number + 1) for number in range(width)]
-    else:
-        names, sample = sample[start][1][: _used(sample[start][1])], sample[start + 1 :]
-        width = len(names)
-
-    def checked() -> Iterator[list[str]]:
-        for line, cells in itertools.chain(sample, rows):
-            if len(cells) != width and (len(cells) != usual or usual < width or any(cells[width:])):
-                raise ValueError(f"{path}, line {line}: {len(cells)} cells, but {width} columns.")
-            if start is None or cells[:width] != names:  # Joined files repeat their header.
-                lines.append(line)
-                yield cells[:width]
-
-    lines: list[int] = []
-    remaining, chunks = checked(), []
-    while chunk := list(itertools.islice(remaining, _CHUNK_ROWS)):
-        chunks.append(np.array(chunk, _TEXT))
-    if not chunks:
-        raise ValueError(f"{path} has no rows of data.")
-    cells = np.concatenate(chunks)
-    # A column without a name is the row index that pandas and R write, or a margin.
-    named = [index for index, name in enumerate(names) if name]
-    if len(named) < width:
-        names, cells = [names[index] for index in named], cells[:, named]
-    return Table(path, names, cells, np.array(lines), start is not None, delimiter)
-
-
-def _rows(text: str, delimiter: str, path: Path, *, strict: bool = True) -> Iterator[_Row]:
-    lines = io.StringIO(text)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line, unpaired_quote = 1, text.count('"') % 2
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if strict and reader.line_num > line and unpaired_quote:
-                raise csv.Error("a quotation mark is never closed")
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise ValueError(f"{path}, line {line}: {error}.") from error
-
-
-def _choose_delimiter(text: str, path: Path) -> str:
-    """The delimiter that cuts the most rows into the same number of cells."""
-    head = text[:1_000_000]
-
-    def even_share(delimiter: str) -> float:
-        rows = list(itertools.islice(_rows(head, delimiter, path, strict=False), _SAMPLE_ROWS))
-        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-        return max(widths.values(), default=0) / max(len(rows), 1)
-
-    shares = {delimiter: even_share(delimiter) for delimiter in _DELIMITERS}
-    best = max(shares, key=shares.__getitem__)
-    return " " if not shares[best] and even_share(" ") > 0.9 else best
-
-
-def _find_header(rows: list[list[str]], header: bool | None, expect: Sequence[str]) -> int | None:
-    if header is False:
-        return None
-    wanted = {name_key(name) for name in expect}
-    matches = [len(wanted & set(map(name_key, cells))) for cells in rows] if wanted else [0]
-    if max(matches):
-        return matches.index(max(matches))
-    # Titles and notes fill at most half of a row.
-    width = _most_common([_used(cells) for cells in rows])
-    for index, cells in enumerate(rows):
-        if _used(cells) >= width and 2 * sum(map(bool, cells)) > width:
-            return index if header or _is_header(cells, rows[index + 1 :]) else None
-    return 0 if header else None
-
-
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    below = [row for row in below if len(row) >= _used(cells) and row != cells]
-    named_categories = []
-    for index, cell in enumerate(cells[: _used(cells)]):
-        column = [row[index] for row in below if row[index].casefold() not in MISSING]
-        if cell.casefold() in MISSING or looks_numeric(cell):
-            continue
-        if 2 * sum(map(looks_numeric, column)) > len(column):
-            return True  # Text above numbers.
-        if 2 * len(set(column)) <= len(column):
-            named_categories.append(cell not in column)
-    if named_categories:
-        return all(named_categories)
-    counting = cells == [str(number) for number in range(len(cells))] and len(cells) > 2
-    return counting or not any(map(looks_numeric, cells))
-
-
-def _is_title(cells: list[str]) -> bool:
-    return _used(cells) == 1 and not looks_numeric(cells[0])
-
-
-def _used(cells: list[str]) -> int:
-    """The number of cells, without the empty ones at the end."""
-    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
-
-
-def _most_common(values: list[int]) -> int:
-    counts = Counter(values)
-    return max(counts, key=lambda value: (counts[value], value))
+    @cached_property
+    def _numbers(self) -> dict[str, np.ndarray]:
+        return {}

@@ -1,45 +1,54 @@
 """Targets as class labels or as numbers, and telling which of the two they are."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from functional_nn.data._cells import category_key, is_numeric_column
+from functional_nn._progress import log
+from functional_nn.data._cells import category_key
 from functional_nn.data._examples import Examples, check_finite
-from functional_nn.data._table import Table
+from functional_nn.data._table import Table, listing
 
 # Whole numbers with more values than this are quantities, unless an integer array counts them off.
 _MAX_GUESSED_CLASSES = 20
 
 
-def with_target(table: Table, name: str, *, as_text: bool = False) -> Table:
-    """The rows whose cell in column ``name`` is not missing."""
-    cells = table.column(name)
-    if not as_text and is_numeric_column(cells):
-        present = ~np.isnan(table.numbers(name))
+def labelled_rows(table: Table, name: str, *, as_text: bool = False) -> tuple[Table, Examples]:
+    """The rows whose cell in column ``name`` is not missing, and those targets, without inputs.
+
+    They are numbers if the column holds them, and otherwise classes, in their commonest spellings.
+    """
+    classes = None
+    if not as_text and table.holds_numbers(name):
+        y = table.numbers(name)
+        present = ~np.isnan(y)
     else:
-        present = np.array([bool(category_key(cell)) for cell in cells.tolist()])
+        spellings, codes = table.spellings(name)
+        cells, usual = spellings.to_pylist(), dict[str, str]()
+        keys = list(map(category_key, cells))
+        for index in np.argsort(-np.bincount(codes), kind="stable").tolist():
+            usual.setdefault(keys[index], cells[index])
+        usual.pop("", None)
+        positions = {key: position for position, key in enumerate(usual)}
+        y = np.array([positions.get(key, -1) for key in keys])[codes]
+        present, classes = y >= 0, list(usual.values())
     if not present.any():
         raise ValueError(f"{table.path}: column {name!r}, the target, is empty.")
-    return table if present.all() else table.rows(np.flatnonzero(present))
+    if not present.all():
+        log.warning(
+            f"{table.path}: left out {(~present).sum():,} of {len(table):,} rows, "
+            f"which have no {name!r}."
+        )
+        table, y = table.rows(np.flatnonzero(present)), y[present]
+    no_inputs = np.zeros((len(y), 1), np.int8)
+    return table, Examples(str(table.path), no_inputs, y, classes, sorts_classes=True)
 
 
-def table_labels(table: Table, name: str, *, as_text: bool = False) -> np.ndarray:
-    """A column as numbers if it holds them, and otherwise as text in its commonest spellings."""
-    cells = table.column(name)
-    if not as_text and is_numeric_column(cells):
-        return table.numbers(name)
-    counts, spellings = Counter(cells.tolist()), dict[str, str]()
-    for cell, _ in counts.most_common():
-        spellings.setdefault(category_key(cell), cell)
-    usual = {cell: spellings[category_key(cell)] for cell in counts}
-    return np.array([usual[cell] for cell in cells.tolist()], np.dtypes.StringDType())
-
-
-def are_classes(y: np.ndarray) -> bool:
-    """Whether targets look like labels: text, one-hot rows, or whole numbers that count off."""
-    y = _labels(y)
+def are_classes(examples: Examples) -> bool:
+    """Whether the targets look like labels: text, one-hot rows, or whole numbers that count off."""
+    if examples.class_names:
+        return True
+    y = _labels(required_targets(examples))
     if y.ndim > 1 or y.dtype.kind not in "iuf":
         return y.ndim == 1
     values = np.unique(y).astype(np.float64)
@@ -57,7 +66,7 @@ def class_names(splits: Iterable[Examples]) -> list[str]:
     found: dict[str, None] = {}
     for examples in splits:
         found |= dict.fromkeys(examples.class_names or _distinct_labels(examples)[0])
-        if examples.class_names:
+        if examples.class_names and not examples.sorts_classes:
             return list(found)
     try:
         return sorted(found, key=float)
@@ -77,7 +86,7 @@ def class_numbers(examples: Examples, classes: Sequence[str]) -> np.ndarray:
     if None in numbers:
         raise ValueError(
             f"{examples.origin} has the label {labels[numbers.index(None)]!r}, which is not one of "
-            f"the run's classes: {', '.join(classes[:30])}."
+            f"the run's classes: {listing(classes)}."
         )
     return np.array(numbers, np.int32)[inverse]
 
@@ -85,7 +94,7 @@ def class_numbers(examples: Examples, classes: Sequence[str]) -> np.ndarray:
 def target_values(examples: Examples) -> np.ndarray:
     """The targets as float64 ``[examples, targets]``."""
     y = required_targets(examples)
-    if y.dtype.kind not in "biuf":
+    if y.dtype.kind not in "biuf" or (examples.class_names and examples.sorts_classes):
         raise ValueError(f"{examples.origin}: regression needs numbers, but the targets are text.")
     return y.astype(np.float64).reshape(len(y), -1)
 
@@ -114,7 +123,9 @@ def _distinct_labels(examples: Examples) -> tuple[list[str], np.ndarray]:
     y = _labels(required_targets(examples))
     if y.ndim != 1:
         raise ValueError(f"{examples.origin}: labels of shape {y.shape} are not one per example.")
-    values, inverse = np.unique(y.astype(str) if y.dtype.kind in "OS" else y, return_inverse=True)
+    y = y.astype(str) if y.dtype.kind in "OS" else y
+    values = np.unique(y)
+    inverse = np.searchsorted(values, y)
     labels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]
     names = dict(enumerate(examples.class_names or ()))
     return [str(names.get(label, label)) for label in labels], inverse

@@ -1,4 +1,4 @@
-"""The ``[data]`` sections for tables and images, and the same preparation for plain arrays."""
+"""The ``[data]`` sections for tables and images."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike
 
 from functional_nn import data
+from functional_nn._progress import log
 from functional_nn.data import ArraySource, Augmentation, Columns, Examples, Scaling, Splits
+from functional_nn.training._array_task import ArrayTask
 from functional_nn.training._reconstruction import Reconstruction
-from functional_nn.training._supervised import ArrayTask, Classification, Regression
+from functional_nn.training._supervised import Classification, Regression
 from functional_nn.training._task import DataConfig, Fraction, NonNegative, Positive
 
 Problem = Literal["auto", "classification", "regression", "reconstruction"]
@@ -20,7 +21,7 @@ _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)
 _Rows = dict[str, tuple[Examples, np.ndarray]]
 
 
-class _LabelledData(DataConfig, frozen=True):
+class LabelledData(DataConfig, frozen=True):
     """What tables and images share. A split without a file of its own is cut from ``path``."""
 
     path: Path | None = None
@@ -43,8 +44,10 @@ class _LabelledData(DataConfig, frozen=True):
             splits = {"train": splits.popitem()[1]}
         if "train" not in splits:
             raise ValueError(f"{path} has {' and '.join(splits)} data, but none for training.")
-        if splits["train"].y is not None:  # A competition's test images come without labels.
-            splits = {name: part for name, part in splits.items() if part.y is not None}
+        for name in [name for name, part in splits.items() if part.y is None]:
+            if splits["train"].y is not None:  # A competition's test images come without labels.
+                log.warning(f"{path}: left out the {name} examples, which have no labels.")
+                del splits[name]
         return self.with_held_out(splits)
 
     def with_held_out(self, splits: dict[str, Examples]) -> dict[str, Examples]:
@@ -72,7 +75,7 @@ class _LabelledData(DataConfig, frozen=True):
             return saved.__struct_config__.tag
         if self.task != "auto":
             return self.task
-        return "classification" if data.are_classes(data.required_targets(pool)) else "regression"
+        return "classification" if data.are_classes(pool) else "regression"
 
     def new_task(self, problem: str, inputs: Any, rows: _Rows) -> ArrayTask:
         """A task whose targets' scaling is learnt from the training rows."""
@@ -87,9 +90,11 @@ class _LabelledData(DataConfig, frozen=True):
         if len(classes) < 2:
             raise ValueError(f"{pool.origin} has only one class, {classes[0]!r}.")
         if len(classes) > max(100, len(pool.x) // 2):
+            target = f", {inputs.target!r}," if isinstance(inputs, Columns) else ""
             raise ValueError(
-                f"{pool.origin}: the target has {len(classes)} different values in {len(pool.x)} "
-                "examples, so it does not look like classes. Check data.target and data.task."
+                f"{pool.origin}: the target{target} has {len(classes)} different values in "
+                f"{len(pool.x)} examples, so it does not look like classes. "
+                "Check data.target and data.task."
             )
         return Classification(inputs, classes, self.label_smoothing)
 
@@ -117,13 +122,15 @@ class _LabelledData(DataConfig, frozen=True):
         return task, Splits(**sources)
 
 
-class TableData(_LabelledData, frozen=True, tag="table"):
-    """A CSV or TSV file, or feature vectors in a ``.npz``, ``.npy`` or raw ``.bin`` file."""
+class TableData(LabelledData, frozen=True, tag="table"):
+    """A CSV, TSV or Parquet file, or feature vectors in a ``.npz``, ``.npy`` or ``.bin`` file."""
 
     name: data.TableName | None = None
     target: str | int | None = None
     ignore: tuple[str | int, ...] = ()
     text_columns: tuple[str | int, ...] = ()
+    number_columns: tuple[str | int, ...] = ()
+    day_first: bool | None = None
     header: bool | None = None
 
     def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
@@ -135,50 +142,38 @@ class TableData(_LabelledData, frozen=True, tag="table"):
         if self.task == "reconstruction":
             raise ValueError('data.task = "reconstruction" takes images or arrays, not a table.')
         table = data.read_table(path, header=self.header)
-        target = _column_name(table, -1 if self.target is None else self.target)
-        text = [_column_name(table, column) for column in self.text_columns]
-        as_text = target in text
-
-        def targets_only(table: data.Table) -> Examples:
-            y = data.table_labels(table, target, as_text=as_text)
-            return Examples(str(table.path), np.zeros((len(table), 1)), y)
-
-        layout = Columns([], target, as_text, None if table.has_header else table.names)
+        target = table.name_of(-1 if self.target is None else self.target)
+        text, numbers, ignored = (
+            [table.name_of(column) for column in columns]
+            for columns in (self.text_columns, self.number_columns, self.ignore)
+        )
+        layout = Columns([], target, positions=None if table.has_header else table.names)
         tables = {split: layout.open(file) for split, file in self.held_out_paths().items()}
-        tables = {
-            split: data.with_target(part, target, as_text=as_text)
-            for split, part in (tables | {"train": table}).items()
-        }
         # The rows are split before any feature is encoded, since only training rows may teach.
-        labelled = {split: targets_only(part) for split, part in tables.items()}
+        labelled = {}
+        for split, part in (tables | {"train": table}).items():
+            tables[split], labelled[split] = data.labelled_rows(
+                part, target, as_text=target in text
+            )
         problem = self.problem(labelled["train"], saved)
         rows = self.divide(labelled, problem, seed)
         task = saved
         if task is None:
-            left_out = {target, *(_column_name(table, column) for column in self.ignore)}
-            names = [name for name in table.names if name not in left_out]
-            columns = Columns.learn(tables["train"], rows["train"][1], names, text, target)
+            names = [name for name in table.names if name != target and name not in ignored]
+            kinds = data.Kinds(text, numbers, self.day_first)
+            columns = Columns.learn(tables["train"], rows["train"][1], names, target, kinds)
             task = self.new_task(problem, columns, rows)
-        encoded = {split: task.table_examples(part) for split, part in tables.items()}
+        encoded = {}
+        for split, part in tables.items():
+            encoded[split] = task.inputs.encode(part), task.targets(labelled[split])
         sources = {}
         for split, (_, own_rows) in rows.items():
-            examples = encoded.get(split, encoded["train"])
-            sources[split] = ArraySource(examples, own_rows, task.targets(examples))
+            examples, targets = encoded.get(split, encoded["train"])
+            sources[split] = ArraySource(examples, own_rows, targets)
         return task, Splits(**sources)
 
 
-def _column_name(table: data.Table, column: str | int) -> str:
-    """The column with this name; or at this position, from 1, or from -1 at the end."""
-    if isinstance(column, int) and str(column) not in table.names:
-        if not 0 < abs(column) <= len(table.names):
-            raise ValueError(
-                f"{table.path} has no column {column}: they are numbered 1 to {len(table.names)}."
-            )
-        return table.names[column - (column > 0)]
-    return table.names[table.find(str(column))]
-
-
-class ImageData(_LabelledData, frozen=True, tag="images"):
+class ImageData(LabelledData, frozen=True, tag="images"):
     """Image files in a folder per class, or images in any of the array formats."""
 
     name: data.ImageSetName | None = None
@@ -226,25 +221,3 @@ class ImageData(_LabelledData, frozen=True, tag="images"):
                 raise ValueError(f"data.mean and data.std need {learnt.shape[-1]} values each.")
         fixed = {name: [unit * v for v in values] for name, values in given.items() if values}
         return msgspec.structs.replace(learnt, **fixed)
-
-
-class _GivenArrays(_LabelledData, frozen=True):
-    """Arrays from Python, which reach the model as they are."""
-
-    def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
-        return Scaling(pool.x.shape[1:], pixels=False)
-
-
-def prepare_arrays(
-    x: ArrayLike, y: ArrayLike, validation: Any, test: Any, problem: Problem, seed: int, saved: Any
-) -> tuple[ArrayTask, Splits]:
-    """The task and sources of ``fit``. A held-out split is a fraction or an ``(x, y)`` pair."""
-    splits, settings = {}, dict[str, Any](task=problem)
-    for name, given in {"train": (x, y), "validation": validation, "test": test}.items():
-        if isinstance(given, tuple | list):
-            splits[name] = Examples(f"The {name} data", *map(np.asanyarray, given))
-        else:
-            settings[name] = given
-    if problem == "reconstruction":
-        raise ValueError('fit: task must be "auto", "classification" or "regression".')
-    return msgspec.convert(settings, _GivenArrays).prepare_examples(splits, seed, saved)

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from functional_nn.data import read_text
+from functional_nn._shipped import shipped_configs
+from functional_nn.data import ARRAY_SUFFIXES, read_text
 from functional_nn.training._config import Config
 from functional_nn.training._registry import DATA, MODELS
 
@@ -21,21 +22,19 @@ _KINDS: dict[str, dict[Any, Any]] = {
 }
 
 
-def shipped_configs() -> dict[str, Path]:
-    """The configs that come with the package, by name."""
-    package = Path(__file__).parents[1]
-    # A wheel has them inside the package, and a checkout beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
-
-
 def find_config(name: str | Path) -> Path:
     """The file that ``name`` means: itself, a shipped config, or the config in a run's folder."""
     path, shipped = Path(name).expanduser(), shipped_configs()
     for candidate in (path, shipped.get(str(name).removesuffix(".toml")), path / "config.toml"):
         if candidate and candidate.is_file():
             return candidate
-    raise FileNotFoundError(f"{name} is neither a file nor one of: {', '.join(shipped)}.")
+    if path.is_dir():
+        raise FileNotFoundError(
+            f"{name} holds no run. To train on images in it: fnn train images_cnn data.path={name}"
+        )
+    close = difflib.get_close_matches(str(name), shipped, 1)
+    advice = f"Did you mean {close[0]}?" if close else "`fnn configs` lists those."
+    raise FileNotFoundError(f"{name} is neither a file nor a shipped config. {advice}")
 
 
 def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
@@ -46,6 +45,10 @@ def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
     settings: dict[str, Any] = {}
     if name is not None:
         path = find_config(name)
+        if path.suffix.lower() in (".csv", ".tsv", ".parquet", *ARRAY_SUFFIXES):
+            raise ValueError(
+                f"{name} is data, not a config. Try: fnn train table_mlp data.path={name}"
+            )
         try:
             settings = _flatten(tomllib.loads(read_text(path)))
         except tomllib.TOMLDecodeError as error:

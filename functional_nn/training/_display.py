@@ -1,23 +1,36 @@
 """What a run shows while it goes: a progress bar on a terminal, and a line per evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+from functional_nn._progress import watcher
+
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """Such as ``loss 0.0312, accuracy 0.9904``."""
-    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return ", ".join(f"{name} {_rounded(value)}" for name, value in metrics.items())
+
+
+def _rounded(value: float) -> str:
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.2e}"
+    return f"{value:.4f}" if abs(value) < 1e4 else f"{value:.0f}"
 
 
 class Display:
-    """Shows nothing when ``quiet``."""
+    """While it is open, it also draws the progress of the data readers and of prediction.
 
-    def __init__(self, *, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
+    It shows nothing when ``quiet``, and keeps clear of standard output when ``stderr``.
+    """
+
+    def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
+        self._console = Console(
+            quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False
+        )
         self._progress = Progress(
             "{task.description}",
             BarColumn(),
@@ -32,9 +45,11 @@ class Display:
 
     def __enter__(self) -> Self:
         self._progress.start()
+        self._watching = watcher.set(self._watch)
         return self
 
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        watcher.reset(self._watching)
         if not self._progress.disable:
             self._progress.stop()
 
@@ -51,3 +66,7 @@ class Display:
     def say(self, line: str) -> None:
         """Prints a line that stays."""
         self._console.print(line, soft_wrap=True)
+
+    def _watch(self, description: str) -> Callable[[float], None]:
+        self.stage(description, measured=True)
+        return self.advance

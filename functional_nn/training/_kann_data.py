@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from functional_nn.data import Examples, Table, read_arrays, read_table, read_text
-from functional_nn.training._array_data import _column_name
 
 
 def read_numbers(
@@ -31,7 +30,7 @@ def read_numbers(
             raise ValueError(f"{path} holds {' and '.join(splits)} data. Keep one x and one y.")
         return splits.popitem()[1], None
     table = _open(path, columns or ())
-    targets = [] if labels_path else [_column_name(table, column) for column in target]
+    targets = [] if labels_path else [table.name_of(column) for column in target]
     names = [name for name in table.names if name not in targets]
     if columns and table.has_header:
         names = list(columns)
@@ -48,7 +47,7 @@ def _open(path: Path, expected: Sequence[str]) -> Table:
     # Each row starts with its name, and a header starts with "#".
     table = read_table(path, header=read_text(path).lstrip().startswith("#"))
     names = [str(number) for number in range(1, len(table.names))]
-    return dataclasses.replace(table, names=names, cells=table.cells[:, 1:], has_header=False)
+    return dataclasses.replace(table, names=names, columns=table.columns[1:], has_header=False)
 
 
 def _matrix(table: Table, names: Sequence[str]) -> np.ndarray:
@@ -57,6 +56,6 @@ def _matrix(table: Table, names: Sequence[str]) -> np.ndarray:
     values = np.stack([table.numbers(name) for name in names], axis=1)
     if len(missing := np.argwhere(np.isnan(values))):
         row, column = missing[0]
-        place = f"{table.path}, line {table.lines[row]}, column {names[column]!r}"
+        place = table.place(names[column], row)
         raise ValueError(f"{place} is empty, and a KANN network needs every value.")
     return values.astype(np.float32)

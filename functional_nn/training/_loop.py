@@ -5,13 +5,11 @@ import math
 import signal
 import threading
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
-import msgspec
 import numpy as np
 
 from functional_nn._atomic import write_atomically
@@ -21,7 +19,7 @@ from functional_nn.training._devices import Devices
 from functional_nn.training._display import Display, describe_metrics
 from functional_nn.training._flat import Arrays, FlatModel, to_host
 from functional_nn.training._folder import CHECKPOINT, METRICS, WEIGHTS
-from functional_nn.training._saved import Progress, check_fit, decode_arrays, encode_arrays
+from functional_nn.training._saved import Progress, check_fit, decode_checkpoint, encode_arrays
 from functional_nn.training._step import Evaluator, Stepper, accumulate, means
 from functional_nn.training._task import Task
 
@@ -54,7 +52,7 @@ class Loop:
         optimizer = config.optimizer.build(self._steps)
         self._stepper = Stepper(flat, weights, task, optimizer, config.train.average, devices)
         self.evaluate = Evaluator(flat, task, config.train.eval_batch_size or batch_size, devices)
-        self.progress = Progress(_fingerprint(splits))
+        self.progress = Progress(splits.fingerprint())
         self._best: dict[str, np.ndarray] = {}
         self._never_finite = _non_finite(self._stepper.snapshot())  # Such as a mask of -inf.
         self._unread: dict[str, jax.Array] = {}
@@ -66,10 +64,7 @@ class Loop:
     def restore(self, checkpoint: bytes) -> None:
         """Continues from the contents of a checkpoint."""
         path = self._folder / CHECKPOINT
-        arrays, details = decode_arrays(checkpoint, path)
-        if details is None:
-            raise ValueError(f"{path} holds weights, but is not a checkpoint.")
-        progress = msgspec.convert(details, Progress)
+        arrays, progress = decode_checkpoint(checkpoint, path)
         if progress.fingerprint != self.progress.fingerprint:
             raise ValueError(f"The data has changed since the run in {self._folder} started.")
         best = [name for name in arrays if name.startswith(_BEST)]
@@ -202,20 +197,6 @@ class Loop:
 
 def _non_finite(arrays: dict[str, np.ndarray]) -> set[str]:
     return {name for name, array in arrays.items() if not np.isfinite(array).all()}
-
-
-def _fingerprint(splits: Splits) -> int:
-    """A checksum of the splits' sizes and of a spread of their examples."""
-    checksum = 0
-    for source in splits:
-        checksum = zlib.crc32(str(len(source)).encode(), checksum)
-        buckets = source.buckets()
-        spread = np.linspace(0, len(source) - 1, min(len(source), 256)).astype(np.int64)
-        for bucket in np.unique(buckets[spread]).tolist():
-            batch = source.load(spread[buckets[spread] == bucket], bucket, None)
-            for name in sorted(batch):
-                checksum = zlib.crc32(batch[name].tobytes(), checksum)
-    return checksum
 
 
 @contextmanager

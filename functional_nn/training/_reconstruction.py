@@ -12,9 +12,10 @@ from jax import Array
 from functional_nn import ops
 from functional_nn.data import Scaling, Source
 from functional_nn.models import VAE
+from functional_nn.training._array_task import ArrayTask
 from functional_nn.training._flat import jit_model
+from functional_nn.training._lines import after_files, number_lines
 from functional_nn.training._pictures import draw_images
-from functional_nn.training._supervised import ArrayTask, after_files
 from functional_nn.training._task import Measure
 
 _PICTURE_COLUMNS = 16
@@ -86,8 +87,7 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
         return Reconstructed(codes, copies, files)
 
     def format(self, predictions: Reconstructed) -> Iterable[str]:
-        lines = ("\t".join(f"{value:.6g}" for value in code) for code in predictions.codes.tolist())
-        return after_files(predictions.files, lines)
+        return after_files(predictions.files, number_lines(predictions.codes, ".6g"))
 
     def _code_and_copy(self, model: Any, *inputs: Array) -> tuple[Array, Array]:
         codes = model.encode(self.inputs.normalize(*inputs))

@@ -9,14 +9,16 @@ from typing import Any
 import jax
 from flax import nnx
 
+from functional_nn._progress import start_stage
+from functional_nn.data import Source
 from functional_nn.training._config import Config
 from functional_nn.training._config_file import read_config
 from functional_nn.training._devices import Devices
 from functional_nn.training._display import describe_metrics
 from functional_nn.training._flat import FlatModel, to_host
-from functional_nn.training._folder import CONFIG, RESULT, TASK, WEIGHTS
+from functional_nn.training._folder import CHECKPOINT, CONFIG, RESULT, TASK, WEIGHTS
 from functional_nn.training._initial import abstract_model
-from functional_nn.training._saved import check_fit, decode_arrays, decode_task
+from functional_nn.training._saved import check_fit, decode_arrays, decode_checkpoint, decode_task
 from functional_nn.training._step import Evaluator
 from functional_nn.training._task import Task
 
@@ -43,22 +45,20 @@ class Run:
         """Predictions for files or arrays, with the preprocessing that the run learnt."""
         return self.task.predict(self.model, *inputs, **options)
 
-    def evaluate(self, *paths: str | Path) -> dict[str, float]:
-        """Metrics on labelled files, or without any on the run's own held-out data."""
-        if paths:
-            source = self.task.read(*map(Path, paths))
-        elif self.config.data is None:
-            raise ValueError("This run was trained on arrays. Give a file to evaluate it on.")
+    def evaluate(self, *inputs: Any) -> dict[str, float]:
+        """Metrics on labelled files, a data frame or ``x, y``; by default, the run's test split."""
+        if inputs:
+            source = self.task.read(*(Path(x) if isinstance(x, str) else x for x in inputs))
         else:
-            _, splits = self.config.data.prepare(self.config.seed, self.task)
-            source = splits.test if len(splits.test) else splits.validation
+            source = self._held_out()
         if not len(source):
             raise ValueError("There are no examples to evaluate. Give a file that has some.")
         flat, devices, settings = FlatModel(self.model), Devices(local=True), self.config.train
         evaluate = Evaluator(
             flat, self.task, settings.eval_batch_size or settings.batch_size, devices
         )
-        metrics, predictions = evaluate(to_host(flat.arrays(self.model)), source)
+        weights = to_host(flat.arrays(self.model))
+        metrics, predictions = evaluate(weights, source, start_stage("Evaluating"))
         return metrics | self.task.report(self.model, source, predictions, None)
 
     def summary(self) -> str:
@@ -80,12 +80,26 @@ class Run:
         width = max(map(len, names), default=0)
         total = sum(count for _, _, count, _ in rows)
         lines = [f"{self.task.describe()}: {type(self.model).__name__}, {total:,} parameters"]
+        lines += [f"  {line}" for line in self.task.details()]
         for name, (_, kind, count, shapes) in zip(names, rows, strict=True):
             lines.append(f"  {name:{width}}  {kind:14} {count:>11,}  {shapes}".rstrip())
         for split in ("validation", "test"):
             if split in self.result:
                 lines.append(f"{split}: {describe_metrics(self.result[split])}")
         return "\n".join(lines)
+
+    def _held_out(self) -> Source:
+        if self.config.data is None or self.folder is None:
+            raise ValueError("This run was not trained on files. Give the data to evaluate it on.")
+        _, progress = decode_checkpoint((path := self.folder / CHECKPOINT).read_bytes(), path)
+        _, splits = self.config.data.prepare(self.config.seed, self.task)
+        # Other rows would be split differently, which puts training examples in the test.
+        if splits.fingerprint() != progress.fingerprint:
+            raise ValueError(
+                f"The data has changed since {self.folder} was trained, so its test split cannot "
+                "be found again. Give a file of examples that it has not seen."
+            )
+        return splits.test if len(splits.test) else splits.validation
 
 
 def load(folder: str | Path, model: nnx.Module | None = None) -> Run:

@@ -58,6 +58,14 @@ def decode_arrays(content: bytes, path: Path) -> tuple[dict[str, np.ndarray], An
     return arrays, record.get("details")
 
 
+def decode_checkpoint(content: bytes, path: Path) -> tuple[dict[str, np.ndarray], Progress]:
+    """A checkpoint's arrays, and where its run stands."""
+    arrays, details = decode_arrays(content, path)
+    if details is None:
+        raise ValueError(f"{path} holds weights, but is not a checkpoint.")
+    return arrays, msgspec.convert(details, Progress)
+
+
 def check_fit(found: Mapping[str, Any], needed: Mapping[str, Any], path: Path) -> None:
     """Refuses saved arrays that are not exactly the ones that the model has."""
     for name in [*needed, *found]:

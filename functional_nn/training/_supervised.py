@@ -4,100 +4,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from functional_nn import data, ops
-from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source, plan_epoch
-from functional_nn.training._flat import jit_model
+from functional_nn.data import Examples, Source
+from functional_nn.training._array_task import ArrayTask
+from functional_nn.training._lines import after_files, as_cells, number_lines
 from functional_nn.training._pictures import draw_confusion
-from functional_nn.training._task import Measure, Task
-
-_PREDICTION_BATCHES = (1, 16, 128)  # Few sizes, since each one compiles.
-
-
-class ArrayTask(Task, frozen=True):
-    """A task on examples of one shape."""
-
-    inputs: Columns | Scaling
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape of one example, as the model sees it."""
-        return self.inputs.shape
-
-    def describe(self) -> str:
-        if not isinstance(self.inputs, Columns):
-            return Task.describe(self)
-        unused = ", ".join(map(repr, self.inputs.unused))
-        aside = f" (without {unused}, where no value repeats)" if unused else ""
-        return f"{Task.describe(self)} of {self.inputs.target!r}{aside}"
-
-    def targets(self, examples: Examples) -> np.ndarray | None:
-        """What the model should give for each of ``examples``."""
-        return None
-
-    def forward(self, model: Any, *inputs: Array) -> Any:
-        return model(self.inputs.normalize(*inputs))
-
-    def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return (jax.ShapeDtypeStruct((batch, *self.input_shape), jnp.float32),)
-
-    def table_examples(self, table: data.Table) -> Examples:
-        """The rows of a table that have a target."""
-        assert isinstance(self.inputs, Columns)
-        table = data.with_target(table, self.inputs.target, as_text=self.inputs.text_target)
-        y = data.table_labels(table, self.inputs.target, as_text=self.inputs.text_target)
-        return Examples(str(table.path), self.inputs.encode(table), y)
-
-    def read(self, *paths: Path) -> Source:
-        if isinstance(self.inputs, Columns):
-            if len(paths) != 1:
-                raise ValueError(f"Give one table to evaluate on, not {len(paths)}.")
-            examples = self.table_examples(self.inputs.open(paths[0]))
-        else:
-            if len(paths) > 2:
-                raise ValueError("Give one file or folder to evaluate on, and at most its labels.")
-            examples = self._read_arrays(*paths)
-        return ArraySource(examples, np.arange(len(examples.x)), self.targets(examples))
-
-    def apply(self, function: Any, model: Any, inputs: Iterable[Any]) -> tuple[Any, list[str]]:
-        """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
-        parts = [self._open(source) for source in inputs]
-        if not parts:
-            raise ValueError("Give a file to predict on.")
-        compiled, outputs = jit_model(function, model), []
-        for examples in parts:
-            source = ArraySource(examples, np.arange(len(examples.x)))
-            size = next(
-                (size for size in _PREDICTION_BATCHES if size >= len(source)),
-                _PREDICTION_BATCHES[-1],
-            )
-            for slot in plan_epoch(source, size):
-                output, count = compiled(slot.load(source)["x"]), len(slot.rows)
-                outputs.append(jax.tree.map(lambda y, n=count: np.asarray(y)[:n], output))
-        files = [file for part in parts for file in part.files or ()]
-        named = all(part.files for part in parts)
-        return jax.tree.map(lambda *ys: np.concatenate(ys), *outputs), files if named else []
-
-    def _open(self, source: Any) -> Examples:
-        if isinstance(self.inputs, Columns):
-            return Examples("the input", self.inputs.encode(self.inputs.open(source)))
-        if isinstance(source, str | Path):
-            return self._read_arrays(Path(source), labelled=False)
-        return self.inputs.conform(Examples("the input", np.asarray(source)))
-
-    def _read_arrays(
-        self, path: Path, labels_path: Path | None = None, *, labelled: bool = True
-    ) -> Examples:
-        """The examples in a file; of several splits, the most held-out one."""
-        assert isinstance(self.inputs, Scaling)
-        splits = data.read_like(path, self.input_shape, labels_path, labelled=labelled)
-        return self.inputs.conform(
-            splits.get("test") or splits.get("validation") or splits["train"]
-        )
+from functional_nn.training._task import Measure
 
 
 class Classified(NamedTuple):
@@ -123,6 +39,9 @@ class Classification(ArrayTask, frozen=True, tag="classification"):
 
     def describe(self) -> str:
         return f"{ArrayTask.describe(self)} into {self.outputs} classes"
+
+    def details(self) -> list[str]:
+        return [*ArrayTask.details(self), f"classes: {data.listing(self.classes)}"]
 
     def targets(self, examples: Examples) -> np.ndarray:
         return data.class_numbers(examples, self.classes)
@@ -160,10 +79,15 @@ class Classification(ArrayTask, frozen=True, tag="classification"):
         return Classified(labels[chances.argmax(axis=-1)], chances, files)
 
     def format(self, predictions: Classified) -> Iterable[str]:
-        chances = predictions.probabilities.max(axis=-1).tolist()
-        rows = zip(predictions.labels.tolist(), chances, strict=True)
-        lines = (f"{_as_text(str(label))}\t{chance:.4f}" for label, chance in rows)
+        names, chances = as_cells(self.classes), predictions.probabilities
+        rows = zip(chances.argmax(axis=-1).tolist(), chances.max(axis=-1).tolist(), strict=True)
+        lines = (f"{names[label]}\t{chance:.4f}" for label, chance in rows)
         return after_files(predictions.files, lines)
+
+    def format_probabilities(self, predictions: Classified) -> Iterable[str]:
+        """A header of the classes' names, and then every probability of each example."""
+        yield "\t".join(["file"] * bool(predictions.files) + as_cells(self.classes))
+        yield from after_files(predictions.files, number_lines(predictions.probabilities, ".6g"))
 
     def _probabilities(self, model: Any, x: Array) -> Array:
         return ops.softmax(self.forward(model, x))
@@ -218,10 +142,9 @@ class Regression(ArrayTask, frozen=True, tag="regression"):
         return Estimated(values[:, 0] if self.outputs == 1 else values, files)
 
     def format(self, predictions: Estimated) -> Iterable[str]:
-        rows = predictions.values.reshape(-1, self.outputs).tolist()
         # Enough decimals to show a hundred-thousandth of the target's spread.
         places = max(0, 5 - int(np.floor(np.log10(min(self.scale)))))
-        lines = ("\t".join(f"{value:.{places}f}" for value in row) for row in rows)
+        lines = number_lines(predictions.values.reshape(-1, self.outputs), f".{places}f")
         return after_files(predictions.files, lines)
 
     def _standardized(self, model: Any, *inputs: Array) -> Array:
@@ -236,17 +159,3 @@ def _checked(outputs: Array, count: int, unit: str) -> Array:
             f"(batch, {count}): one value per {unit}."
         )
     return outputs
-
-
-def after_files(files: list[str], lines: Iterable[str]) -> Iterable[str]:
-    """Each line after its example's file name, if there are any."""
-    if not files:
-        return lines
-    return (f"{_as_text(file)}\t{line}" for file, line in zip(files, lines, strict=True))
-
-
-def _as_text(cell: str) -> str:
-    """One cell of one line, which a spreadsheet will not take for a formula."""
-    cell = "".join(character if character.isprintable() else " " for character in cell)
-    is_formula = len(cell) > 1 and cell[0] in '=+-@"' and not data.looks_numeric(cell)
-    return f"'{cell}" if is_formula else cell

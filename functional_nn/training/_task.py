@@ -34,6 +34,10 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """A few words that say what the model does."""
         return str(self.__struct_config__.tag).replace("_", " ").capitalize()
 
+    def details(self) -> list[str]:
+        """Lines on what was made of the data, for a user to check."""
+        return []
+
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
     ) -> dict[str, Measure]:
@@ -57,8 +61,8 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """
         return {}
 
-    def read(self, *paths: Path) -> Source:
-        """Labelled examples from the user's files, for ``fnn evaluate``."""
+    def read(self, *inputs: Any) -> Source:
+        """Labelled examples for ``fnn evaluate``: files, as ``Path``, or Python values."""
         raise NotImplementedError
 
     def predict(self, model: Any, *inputs: Any, **options: Any) -> Any:

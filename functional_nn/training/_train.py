@@ -1,8 +1,6 @@
 """A whole run, from a config or from arrays, to a folder of results."""
 
-import dataclasses
 import json
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,12 +9,10 @@ from typing import Any
 
 import jax
 from flax import nnx
-from numpy.typing import ArrayLike
 
 from functional_nn._atomic import write_atomically
 from functional_nn.data import Splits
 from functional_nn.training import _folder as files
-from functional_nn.training._array_data import Problem, prepare_arrays
 from functional_nn.training._config import Config
 from functional_nn.training._config_file import (
     Overrides,
@@ -69,7 +65,9 @@ def train(
         section.start(model)
         return model
 
-    return _train(settings, lambda saved: data.prepare(seed, saved), build, folder, resume, quiet)
+    return run_training(
+        settings, lambda saved: data.prepare(seed, saved), build, folder, resume, quiet
+    )
 
 
 def _choose_folder(config: str | Path, *, resume: bool) -> Path:
@@ -82,46 +80,7 @@ def _choose_folder(config: str | Path, *, resume: bool) -> Path:
     return files.default_folder(path.resolve().parent.name, resume=resume)
 
 
-def fit(
-    model: nnx.Module,
-    x: ArrayLike,
-    y: ArrayLike,
-    settings: Overrides = (),
-    *,
-    validation: float | tuple[ArrayLike, ArrayLike] = 0.1,
-    test: float | tuple[ArrayLike, ArrayLike] = 0.0,
-    task: Problem = "auto",
-    out: str | Path | None = None,
-    resume: bool = False,
-    quiet: bool = False,
-) -> Run:
-    """Trains a Flax module in place on arrays, with the loop of ``fnn train``.
-
-    Args:
-        model: Maps a batch of ``x``, as it is given, to one logit per class or to ``y``.
-        x: The inputs, with examples on the leading axis. They may be memory-mapped.
-        y: Class labels, or numbers to regress on.
-        settings: Config keys, such as ``{"train.epochs": 3, "optimizer.name": "sgd"}``.
-        validation: The fraction to hold out, or an ``(x, y)`` pair.
-        test: The same, for the final test.
-        task: ``"classification"`` or ``"regression"``. By default ``y`` decides.
-        out: A new or empty folder to save the run in. By default nothing is saved.
-        resume: Whether to continue the run in ``out``.
-        quiet: Whether to print nothing.
-    """
-    config = read_config(None, settings)
-
-    def prepare(saved: Task | None) -> tuple[Task, Splits]:
-        return prepare_arrays(x, y, validation, test, task, config.seed, saved)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        run = _train(config, prepare, lambda *_: model, Path(out or scratch), resume, quiet)
-    nnx.update(model, nnx.state(run.model))
-    model.eval()
-    return dataclasses.replace(run, model=model, folder=run.folder if out else None)
-
-
-def _train(
+def run_training(
     config: Config,
     prepare: Callable[[Task | None], tuple[Task, Splits]],
     build: Callable[[Task, bool], nnx.Module],
@@ -129,6 +88,11 @@ def _train(
     resume: bool,
     quiet: bool,
 ) -> Run:
+    """Trains, evaluates and reports, in ``folder``.
+
+    ``prepare`` gets the task of the run that is being resumed, if any. ``build`` gets the task, and
+    whether a checkpoint will replace the weights.
+    """
     started, devices = time.monotonic(), Devices()
 
     def saved(name: str) -> bytes:
@@ -156,6 +120,8 @@ def _train(
             f"{task.describe()}: {', '.join(f'{n:,} {name}' for name, n in examples.items())} "
             f"examples; {parameters:,} parameters; {devices.count} x {jax.default_backend()}"
         )
+        for line in task.details():
+            display.say(f"  {line}")
         if flat.has_batch_statistics and config.train.batch_size % devices.count:
             display.say(
                 f"With batch norm, {devices.count} devices are no faster than one unless "

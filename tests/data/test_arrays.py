@@ -1,6 +1,7 @@
 """Images and binary arrays, written by other libraries or byte by byte, and read back."""
 
 import gzip
+import shutil
 import struct
 import tarfile
 import tracemalloc
@@ -39,7 +40,8 @@ def test_a_folder_and_its_archive_hold_the_same_labelled_images(tmp_path):
     write_folder(tmp_path / "pets" / "val")
     with tarfile.open(tmp_path / "pets.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "pets", "pets")
-    for name in ("pets", "pets.tar.gz"):
+    shutil.make_archive(tmp_path / "pets", "zip", tmp_path, "pets")
+    for name in ("pets", "pets.tar.gz", "pets.zip"):
         splits = data.read_arrays(tmp_path / name)
         assert set(splits) == {"train", "validation"}
         assert_holds(splits["train"], IMAGES, ["cat"] * 3 + ["dog"] * 3)
@@ -60,6 +62,30 @@ def test_photographs_are_turned_upright_and_made_opaque_and_eight_bit(tmp_path):
     x = data.read_like(tmp_path, (5, 7, 3), labelled=False)["train"].x
     np.testing.assert_array_equal(x[0], IMAGES[0])
     assert (x[1] == 255).all() and (x[2] == 128).all()
+
+
+def test_mixed_images_become_square_and_no_photograph_is_dropped_in_silence(tmp_path, caplog):
+    Image.new("L", (90, 70), 9).save(tmp_path / "a.png")
+    Image.new("L", (70, 200), 9).save(tmp_path / "b.jfif")
+    Image.new("L", (80, 100), 9).save(tmp_path / "c.bmp")
+    assert data.read_arrays(tmp_path)["train"].x.shape == (3, 64, 64, 1)
+    Image.new("RGB", (100, 80), "red").save(tmp_path / "d.avif")
+    (tmp_path / "e.HEIC").touch()
+    (tmp_path / "Thumbs.db").touch()
+    x = data.read_arrays(tmp_path)["train"].x
+    np.testing.assert_allclose(x[:, 0, 0], [[9] * 3] * 3 + [[255, 0, 0]], atol=3)
+    assert "left out 1 of 5 files, such as e.HEIC" in caplog.text
+
+
+def test_pixels_on_another_scale_are_refused():
+    scaling = data.Scaling((5, 7, 3), pixels=True)
+    scaling.conform(data.Examples("x", IMAGES.astype(np.float32)))
+    for x in (IMAGES / 255, IMAGES - 128.0):
+        with pytest.raises(ValueError, match="pixels from 0 to 255"):
+            scaling.conform(data.Examples("x", x))
+    np.testing.assert_array_equal(
+        data.from_pillow(Image.fromarray(IMAGES[0]), (5, 7, 3)), IMAGES[:1]
+    )
 
 
 def test_a_truncated_image_is_named(tmp_path):

@@ -69,11 +69,42 @@ def test_the_commands_use_a_saved_run(run, fnn, table, tmp_path):
     (tmp_path / "new.csv").write_text("Price;COLOUR;size\n1100;blue;20,1\n1040;green;-0,2\n")
     lines = fnn("predict", run.folder, tmp_path / "new.csv")[1].splitlines()
     assert [line.split("\t")[0] for line in lines] == ["large", "'=small"]
+    header, *rows = fnn("predict", run.folder, tmp_path / "new.csv", "--probabilities")[
+        1
+    ].splitlines()
+    assert header == "'=small\tlarge\tmedium"
+    want = run.predict(tmp_path / "new.csv").probabilities
+    np.testing.assert_allclose(np.loadtxt(rows), want, rtol=1e-5)
     assert "hidden Dense 32 kernel [4, 8]" in " ".join(fnn("summary", run.folder)[1].split())
     assert fnn("predict", run.folder, tmp_path / "absent.csv") == (
         1,
         f"fnn: {tmp_path}/absent.csv: No such file or directory.\n",
     )
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "evaluate", "predict", "summary", "export", "configs"]
+)
+def test_each_command_has_help(fnn, capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        fnn(command, "--help")
+    assert f"usage: fnn {command}" in capsys.readouterr().out
+
+
+def test_a_newcomers_slips_are_answered_with_the_right_command(run, fnn, table):
+    assert "fnn train table_mlp data.path=" in fnn("train", table)[1]
+    assert "Did you mean digits_cnn?" in fnn("train", "digit_cnn")[1]
+    assert "folder comes first" in fnn("predict", table, run.folder)[1]
+    assert "batch_size = 64" in fnn("configs", "table_mlp")[1]
+
+
+def test_the_test_split_is_not_cut_again_from_changed_data(run, tmp_path, table):
+    folder = shutil.copytree(run.folder, tmp_path / "copy")
+    longer = generated.write_table(tmp_path / "longer.csv", rows=93)
+    config = (folder / "config.toml").read_text()
+    (folder / "config.toml").write_text(config.replace(str(table), str(longer)))
+    with pytest.raises(ValueError, match="data has changed"):
+        training.load(folder).evaluate()
 
 
 def test_predicting_again_compiles_nothing(run, table):
@@ -196,3 +227,13 @@ def test_fit_trains_a_module_in_place_and_stops_early(tmp_path):
     loaded = training.load(tmp_path, models.MLP(2, 1, hidden=(), rngs=nnx.Rngs(1)))
     for each in (run, loaded):
         np.testing.assert_allclose(each.predict(x).values, y, atol=1e-3)
+    np.testing.assert_allclose(model(x)[:, 0], y, atol=1e-3)
+    assert run.evaluate(x[:9], y[:9] + 2) == run.result["test"]
+
+
+def test_fit_takes_labels_as_positions_though_a_class_is_absent():
+    model = models.MLP(1, 4, hidden=(), rngs=nnx.Rngs(0))
+    x = np.linspace(-1, 1, 16)[:, None]
+    settings = {"train.epochs": 30, "optimizer.learning_rate": 0.3}
+    training.fit(model, x, y := np.repeat([1, 3], 8), settings, validation=0, quiet=True)
+    np.testing.assert_array_equal(model(x).argmax(axis=1), y)

@@ -1,0 +1,246 @@
+"""CSV and TSV files, as people and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from functional_nn.data._cells import MISSING, TEXT, are_numbers, decimal_mark
+from functional_nn.data._files import read_text
+from functional_nn.data._frames import read_parquet
+from functional_nn.data._table import Table, name_key
+
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+# In order of preference, since a file with semicolons and decimal commas splits evenly on both.
+_DELIMITERS = "\t;|,"
+# How much of a file is looked at to learn its layout.
+_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_CELLS = 200, 2**20, 20_000
+_CHUNK_CELLS = 2**18
+_BLOCK_BYTES = 2**23
+
+_Row = tuple[int, list[str]]  # A line number and its cells.
+
+
+def read_table(path: Path, *, header: bool | None = None, expect: Sequence[str] = ()) -> Table:
+    """Reads a table, whatever its delimiter, past any title and blank rows.
+
+    Args:
+        path: A text file, which may be gzipped, or a Parquet file.
+        header: Whether it has a header. By default its first rows decide.
+        expect: Column names. The row that holds the most of them is the header.
+    """
+    if path.suffix.lower() == ".parquet":
+        return read_parquet(path)
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise ValueError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and give that.')
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder, not a table. For images, use the images_cnn config.")
+    content = re.sub(rb"\Asep=.(?=\n)", b"", read_text(path).encode())  # Excel's hint.
+    body = _find_body(_Text(path, content, _choose_delimiter(content, path)), header, expect)
+    columns = body.split_evenly() or body.split_row_by_row()
+    # A column without a name is the row index that pandas and R write, or a margin.
+    named = [index for index, name in enumerate(body.names) if name]
+    if not named or not len(columns[0]):
+        raise ValueError(f"{path} has no rows of data.")
+    names, columns = [body.names[index] for index in named], [columns[index] for index in named]
+    first_rows = max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
+    decimal = decimal_mark(pa.concat_arrays([column[:first_rows] for column in columns]))
+    decimal = decimal or ("." if body.text.delimiter == "," else None)
+    return Table(path, names, columns, body.locate, body.has_header, decimal)
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A file's UTF-8, with every line ending as ``\\n``."""
+
+    path: Path
+    content: bytes
+    delimiter: str
+
+    def rows(self, *, strict: bool = True) -> Iterator[_Row]:
+        """The rows that are not blank."""
+        lines = map(bytes.decode, io.BytesIO(self.content))
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        line, paired = 1, False
+        try:
+            for row in reader:
+                if strict and reader.line_num > line and not paired:
+                    if self.content.count(b'"') % 2:
+                        raise csv.Error("a quotation mark is never closed")
+                    paired = True
+                if any(cells := list(map(str.strip, row))):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if strict:
+                raise ValueError(f"{self.path}, line {line}: {error}.") from error
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The rows of data, which start at ``first_line`` and mostly have ``usual`` cells."""
+
+    text: _Text
+    names: list[str]
+    has_header: bool
+    first_line: int
+    usual: int
+
+    def rows(self) -> Iterator[_Row]:
+        """Each with one cell for each name."""
+        width, usual = len(self.names), self.usual
+        for line, cells in self.text.rows():
+            if line < self.first_line:
+                continue
+            if len(cells) != width:
+                if len(cells) != usual or usual < width or any(cells[width:]):
+                    raise ValueError(
+                        f"{self.text.path}, line {line}: {len(cells)} cells, but {width} columns."
+                    )
+                del cells[width:]
+            if not self.has_header or cells != self.names:  # Joined files repeat their header.
+                yield line, cells
+
+    def locate(self, row: int) -> str:
+        return f"line {next(itertools.islice(self.rows(), row, None))[0]}"
+
+    def split_row_by_row(self) -> list[pa.Array]:
+        """The columns of :meth:`rows`."""
+        rows, width = self.rows(), len(self.names)
+        cells, chunks = itertools.chain.from_iterable(row for _, row in rows), [pa.array([], TEXT)]
+        while chunk := list(itertools.islice(cells, _CHUNK_CELLS)):
+            chunks.append(pa.array(chunk, TEXT))
+        joined = pa.concat_arrays(chunks)
+        return [joined.take(np.arange(index, len(joined), width)) for index in range(width)]
+
+    def split_evenly(self) -> list[pa.Array] | None:
+        """The same, many times faster, unless rows are uneven or Arrow would quote differently."""
+        content, delimiter, width = self.text.content, self.text.delimiter, len(self.names)
+        quoted = b'"' in content
+        spaced_quote = b"[\n" + delimiter.encode() + b'] +"'
+        if delimiter == " " or self.usual < width:
+            return None
+        if quoted and content.count(b'"') % 2:
+            return None
+        if quoted and b' "' in content and re.search(spaced_quote, content):
+            return None
+        start = sum(map(len, itertools.islice(io.BytesIO(content), self.first_line - 1)))
+        labels = list(map(str, range(self.usual)))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(content)[start:],
+                pyarrow.csv.ReadOptions(column_names=labels, block_size=_BLOCK_BYTES),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(labels, TEXT)
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
+        if any(pc.not_equal(column, "").true_count for column in columns[width:]):
+            return None
+        del columns[width:]
+        for unwanted in ([""] * width, self.names)[: 1 + self.has_header]:
+            if (found := _rows_equal_to(unwanted, columns)) is not None:
+                columns = [column.filter(pc.invert(found)) for column in columns]
+        return columns
+
+
+def _rows_equal_to(cells: list[str], columns: list[pa.Array]) -> pa.Array | None:
+    found = True
+    for cell, column in zip(cells, columns, strict=True):
+        if not (found := pc.and_(found, pc.equal(column, cell))).true_count:
+            return None
+    return found
+
+
+def _choose_delimiter(content: bytes, path: Path) -> str:
+    """The delimiter that cuts the most rows into the same number of cells."""
+    head = b"".join(io.BytesIO(content).readlines(_SAMPLE_BYTES))
+
+    def even_share(delimiter: str) -> float:
+        rows = list(itertools.islice(_Text(path, head, delimiter).rows(strict=False), _SAMPLE_ROWS))
+        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+        return max(widths.values(), default=0) / max(len(rows), 1)
+
+    shares = {delimiter: even_share(delimiter) for delimiter in _DELIMITERS}
+    best = max(shares, key=shares.__getitem__)
+    return " " if not shares[best] and even_share(" ") > 0.9 else best
+
+
+def _find_body(text: _Text, header: bool | None, expect: Sequence[str]) -> _Body:
+    sample = list(itertools.islice(text.rows(), _SAMPLE_ROWS))
+    if not sample:
+        raise ValueError(f"{text.path} is empty.")
+    usual = _most_common([len(cells) for _, cells in sample])
+    start = _find_header([cells for _, cells in sample], header, expect)
+    if start is None:
+        # Only a lone piece of text can be told from a first row of data.
+        sample = list(itertools.dropwhile(lambda row: usual > 1 and _is_title(row[1]), sample))
+        width = max((_used(cells) for _, cells in sample if len(cells) == usual), default=usual)
+        names = [str(number + 1) for number in range(width)]
+    else:
+        names, sample = sample[start][1][: _used(sample[start][1])], sample[start + 1 :]
+    if not sample:
+        raise ValueError(f"{text.path} has no rows of data.")
+    return _Body(text, names, start is not None, sample[0][0], usual)
+
+
+def _find_header(rows: list[list[str]], header: bool | None, expect: Sequence[str]) -> int | None:
+    if header is False:
+        return None
+    if wanted := set(map(name_key, expect)):
+        matches = []
+        for cells in rows:
+            matches.append(len(wanted & set(map(name_key, cells))))
+            if matches[-1] >= max(len(wanted) - 1, 2):  # The target may be absent.
+                break
+        if max(matches):
+            return matches.index(max(matches))
+    # Titles and notes fill at most half of a row.
+    width = _most_common([_used(cells) for cells in rows])
+    for index, cells in enumerate(rows):
+        if _used(cells) >= width and 2 * sum(map(bool, cells)) > width:
+            return index if header or _is_header(cells, rows[index + 1 :]) else None
+    return 0 if header else None
+
+
+def _is_header(cells: list[str], below: list[list[str]]) -> bool:
+    below = [row for row in below if len(row) >= _used(cells) and row != cells]
+    numeric, named_categories = are_numbers(cells), []
+    for index, cell in enumerate(cells[: _used(cells)]):
+        if cell.casefold() in MISSING or numeric[index]:
+            continue
+        column = [row[index] for row in below if row[index].casefold() not in MISSING]
+        if 2 * are_numbers(column).sum() > len(column):
+            return True  # Text above numbers.
+        if 2 * len(set(column)) <= len(column):
+            named_categories.append(cell not in column)
+    if named_categories:
+        return all(named_categories)
+    counting = cells == [str(number) for number in range(len(cells))] and len(cells) > 2
+    return counting or not numeric.any()
+
+
+def _is_title(cells: list[str]) -> bool:
+    return _used(cells) == 1 and not are_numbers(cells[:1])[0]
+
+
+def _used(cells: list[str]) -> int:
+    """The number of cells, without the empty ones at the end."""
+    return next((index + 1 for index in reversed(range(len(cells))) if cells[index]), 0)
+
+
+def _most_common(values: list[int]) -> int:
+    counts = Counter(values)
+    return max(counts, key=lambda value: (counts[value], value))
