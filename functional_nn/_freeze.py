@@ -1,6 +1,7 @@
 """``freeze``: does the work that depends on the weights alone once, instead of on every call."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,11 @@ _BODIES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+
+# Each argument costs a call about a microsecond, while a large constant is slow to compile.
+_MOST_EMBEDDED = 2**14
+
+_type_of_array = operator.attrgetter("aval")
 
 
 def freeze(function: F) -> F:
@@ -39,13 +45,15 @@ def freeze(function: F) -> F:
 
     @functools.wraps(function, updated=())
     def frozen(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        signature = (structure, *map(jax.typeof, leaves))
-        if signature not in specialised:
-            specialised[signature] = _specialise(
-                function, jax.tree.unflatten(structure, signature[1:])
-            )
-        return specialised[signature](*leaves)
+        try:  # For plain arrays, the general way would add half to the time of a small call.
+            signature = tuple(map(_type_of_array, args))
+        except AttributeError:
+            leaves, structure = jax.tree.flatten(args)
+            signature = (structure, *map(jax.typeof, leaves))
+        compute = specialised.get(signature)
+        if compute is None:
+            compute = specialised[signature] = _specialise(function, jax.tree.map(jax.typeof, args))
+        return compute(*args)
 
     return cast(F, frozen)
 
@@ -59,8 +67,7 @@ def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
     program, known = flat.jaxpr, set(flat.jaxpr.constvars)
     constant, remaining = [], []
     for equation in program.eqns:
-        operands = (atom for atom in equation.invars if not isinstance(atom, Literal))
-        if is_constant := known.issuperset(operands) and not equation.effects:
+        if is_constant := known >= _variables(equation.invars) and not equation.effects:
             known.update(equation.outvars)
             constant.append(equation)
         # Only kernels' results are kept: a constant broadcast is cheaper to redo than to read.
@@ -72,16 +79,38 @@ def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
     def prepare(weights: Sequence[Array]) -> list[Array]:
         return _run(constant, dict(zip(program.constvars, weights, strict=True)), prepared)
 
+    with jax.core.eval_context():  # Even if the first call is inside the caller's own jit.
+        weights = jax.device_put(list(flat.consts))
+        held = dict(zip([*program.constvars, *prepared], weights + prepare(weights), strict=True))
+    remaining, needed = _prune(remaining, program.outvars)
+    held = {name: array for name, array in held.items() if name in needed}
+    passed = [name for name, array in held.items() if array.size > _MOST_EMBEDDED]
+
     @jax.jit
-    def compute(*arrays: Array) -> Any:
-        values = dict(zip([*program.constvars, *prepared, *program.invars], arrays, strict=True))
+    def compute(*args: Any) -> Any:
+        arrays = jax.tree.leaves(args)
+        values = held | dict(zip([*passed, *program.invars], arrays, strict=True))
         return jax.tree.unflatten(
             jax.tree.structure(result), _run(remaining, values, program.outvars)
         )
 
-    with jax.core.eval_context():  # Even if the first call is inside the caller's own jit.
-        weights = jax.device_put(list(flat.consts))
-        return functools.partial(compute, *weights, *prepare(weights))
+    return functools.partial(compute, *(held[name] for name in passed))
+
+
+def _variables(atoms: Sequence[Any]) -> set[Any]:
+    return {atom for atom in atoms if not isinstance(atom, Literal)}
+
+
+def _prune(
+    equations: Sequence[JaxprEqn], results: Sequence[Any]
+) -> tuple[list[JaxprEqn], set[Any]]:
+    """The equations that the results depend on, and every variable that those read."""
+    kept, needed = [], _variables(results)
+    for equation in reversed(equations):
+        if equation.effects or needed.intersection(equation.outvars):
+            kept.append(equation)
+            needed |= _variables(equation.invars)
+    return kept[::-1], needed
 
 
 def _bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:

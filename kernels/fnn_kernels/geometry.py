@@ -35,6 +35,12 @@ class Axis(NamedTuple):
         return self.before > 0 or self.reach(self.outputs) - self.before > self.size
 
     @property
+    def inner(self) -> range:
+        """The outputs whose windows lie wholly in the input."""
+        last = (self.before + self.size - self.span) // self.stride
+        return range(max(-(-self.before // self.stride), 0), min(last + 1, self.outputs))
+
+    @property
     def always_overlaps(self) -> bool:
         """Whether every undilated window holds some of the input."""
         last_start = (self.outputs - 1) * self.stride - self.before

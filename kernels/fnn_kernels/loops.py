@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 LINE_FLOATS = 16  # In a cache line.
 
-# Waking another thread takes about as long as this many vector instructions.
+# Handing work to another thread takes about as long as this many vector instructions.
 _STEP_INSTRUCTIONS = 20_000
 _STEPS_PER_CORE = 8  # Lets a core that started late, or was interrupted, hand work to the others.
 

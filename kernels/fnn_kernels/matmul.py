@@ -53,7 +53,6 @@ def product(
     Args:
         depth: The length of the sum.
         column: Loads a column of the left operand, with any strides: an array or a list of scalars.
-            Given a vector for each row instead, every lane has a left operand of its own.
         row: Loads a row of the right operand, which should be contiguous.
         total: The ``[rows, width]`` tile to start from.
     """
@@ -61,7 +60,7 @@ def product(
     def step(k: Index, total: Array) -> Array:
         left = column(k)
         left = jnp.stack(left) if isinstance(left, Sequence) else left
-        return total + (left[:, None] if left.ndim == 1 else left) * row(k)[None, :]
+        return total + left[:, None] * row(k)[None, :]
 
     return fold(depth, step, total, unroll=_UNROLL)
 

@@ -31,7 +31,7 @@ def by_direct(x, kernel, dy, conv):
     return (
         direct.convolve(x, pack_kernel(kernel, ahead), None, conv.windows, ahead, relu=False),
         scatter.scatter(dy, kernel, None, scatter.plan(conv.windows, len(x), back), relu=False),
-        direct_gradient.kernel_gradient(x, dy, conv.windows, ahead).reshape(kernel.shape),
+        direct_gradient.kernel_gradient(x, dy, conv.windows, ahead),
     )
 
 
@@ -91,19 +91,21 @@ def test_random_geometry_with_each_tile_set(method, seed):
     check_random_case(seed, method)
 
 
-@pytest.mark.parametrize("method", [by_direct, by_winograd])
+@pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
 def test_kernels_are_real_pallas(method):
-    conv = Convolution(Windows(Axis(), Axis(9, 3, 1, 1, 1)))
-    arrays = operands(np.random.default_rng(0), conv.windows, 1, 4, 5)
+    groups, sizes = (5, (1, 1)) if method is by_choice else (1, (4, 5))
+    conv = Convolution(Windows(Axis(), Axis(9, 3, 1, 1, 1)), groups)
+    arrays = operands(np.random.default_rng(0), conv.windows, 1, *sizes, groups)
     with interpreted():
         results = jax.jit(lambda *arrays: method(*arrays, conv))(*arrays)
     assert_right(results, arrays, conv)
 
 
-@pytest.mark.parametrize("method", [by_direct, by_winograd])
+@pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
 def test_bits_do_not_depend_on_the_cores(method):
-    conv = Convolution(Windows(SAME, SAME))
-    arrays, results = operands(np.random.default_rng(0), conv.windows, 64, 40, 48), []
+    groups, sizes = (100, (1, 1)) if method is by_choice else (1, (40, 48))
+    conv = Convolution(Windows(SAME, SAME), groups)
+    arrays, results = operands(np.random.default_rng(0), conv.windows, 64, *sizes, groups), []
     for cores in (1, 64):
         with use_cpu(current_cpu()._replace(cores=cores)):
             results.append(jax.jit(lambda *arrays: method(*arrays, conv))(*arrays))
@@ -144,6 +146,8 @@ def test_a_large_batch_keeps_the_gradient_accurate():
     for exact in (False, True):
         got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(exact=exact))
         assert oracles.relative_error(got, want) < 1e-5
+    got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(groups=8))
+    assert oracles.relative_error(got[:, :, 0], want.diagonal(0, 2, 3)) < 1e-5
 
 
 @pytest.mark.parametrize("stride", [1, 2])

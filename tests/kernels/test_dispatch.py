@@ -91,6 +91,14 @@ def test_freeze_prepares_the_weights_once():
     assert relative_error(frozen({"image": x})["y"], want) < 1e-5
 
 
+def test_freeze_takes_any_shapes_and_kinds_of_array():
+    large, small = rng.standard_normal((200, 100), np.float32), rng.standard_normal(100, np.float32)
+    frozen = freeze(lambda x, scale: (x @ large + small) * scale)
+    for rows, convert in [(1, jnp.asarray), (3, jnp.asarray), (1, np.asarray), (1, jnp.asarray)]:
+        x = rng.standard_normal((rows, 200), np.float32)
+        assert relative_error(frozen(convert(x), convert(2.0)), (x @ large + small) * 2.0) < 1e-5
+
+
 def test_sharded_programs_gather_nothing():
     script = Path(__file__).with_name("sharded_script.py")
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}

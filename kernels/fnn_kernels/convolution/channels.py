@@ -18,22 +18,15 @@ class Channels(NamedTuple):
     Attributes:
         depth: The channels read, in each group.
         cover: The panels within each group.
-        lanewise: Whether the convolution is depthwise. It then counts as one group of depth 1, in
-            which every lane reads its own channel.
     """
 
     groups: int
     depth: int
     cover: Cover
-    lanewise: bool = False
 
     @classmethod
     def of(cls, read: int, written: int, groups: int) -> "Channels":
         return cls(groups, read // groups, matmul.panels(written // groups))
-
-    @classmethod
-    def depthwise(cls, channels: int) -> "Channels":
-        return cls(1, 1, matmul.panels(channels), lanewise=True)
 
     @property
     def width(self) -> int:
@@ -49,7 +42,7 @@ class Channels(NamedTuple):
 
     @property
     def read(self) -> int:
-        return self.written if self.lanewise else self.groups * self.depth
+        return self.groups * self.depth
 
     def column(self, panel: Index) -> Index:
         """The first channel that a panel writes."""
@@ -61,26 +54,16 @@ class Channels(NamedTuple):
 
     def source(self, panel: Index) -> Index:
         """The first channel that a panel reads."""
-        if self.lanewise:
-            return self.column(panel)
         return unravel(panel, (self.groups, self.cover.blocks))[0] * self.depth
 
     def span(self, panels: int) -> int:
         """The most channels that so many neighbouring panels read."""
         groups = cdiv(panels - 1, self.cover.blocks) + 1
-        return min(self.read, panels * self.width if self.lanewise else groups * self.depth)
+        return min(self.read, groups * self.depth)
 
     def span_start(self, first: Index, panels: int) -> Index:
         spare = self.read - self.span(panels)
         return spare and minimum(self.source(first), spare)
-
-    @property
-    def operand_width(self) -> int:
-        return self.width if self.lanewise else 1
-
-    def operand(self, view: Ref, offset: Index) -> Array:
-        """One entry of a product's left operand."""
-        return view[pl.ds(offset, self.width)] if self.lanewise else view[offset]
 
 
 def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -> Array:

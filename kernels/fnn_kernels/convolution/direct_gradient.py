@@ -17,26 +17,23 @@ from fnn_kernels.sums import column_sums, count_parts
 _BOX_PIXELS = 256  # A panel of dy over a box stays in the first-level cache.
 _LEAST_PIXELS = 64
 _PART_PIXELS = 512  # Enough work to pay for writing a partial sum and reading it back.
-_LANEWISE_CHANNELS = 32
 _TILES_WORTH_PACKING = 6
 
 
 def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -> Array:
-    """``[taps * depth, output channels]``."""
     cpu, depth = current_cpu(), windows.taps * channels.depth
     dy = dy.reshape(-1, channels.written)
     budget = cpu.cache_floats / 2
 
     # Boxes and parts set the order of the sum, so they depend on the shape alone.
-    held = min(channels.read, _LANEWISE_CHANNELS) if channels.lanewise else channels.read
-    fitting = budget / (held * windows.rows.stride * windows.columns.stride)
+    fitting = budget / (channels.read * windows.rows.stride * windows.columns.stride)
     box_pixels = max(min(fitting, _BOX_PIXELS), _LEAST_PIXELS)
-    source = Source.of(windows, len(x), box_pixels, channels.read, held)
+    source = Source.of(windows, len(x), box_pixels, channels.read, channels.read)
     parts = count_parts(min(len(dy) // _PART_PIXELS, source.boxes.total), depth * channels.written)
 
     rows = Cover(depth, matmul.tile_rows(channels.width, depth))
     cuts = cdiv(steps_for(len(dy) * depth * channels.written / cpu.lanes) // 4 or 1, parts)
-    most = held if channels.lanewise else max(budget / depth, budget**0.5)
+    most = max(budget / depth, budget**0.5)
     block = Cover.of(channels.panels, min(most / channels.width, channels.panels / cuts))
     fitting = budget / (block.size * channels.width * rows.size)
     tiles = Cover.of(rows.blocks, min(fitting, rows.blocks / cdiv(cuts, block.blocks)))
@@ -54,7 +51,7 @@ def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -
             (block.size, tiles.size, rows.size, channels.width),
         ],
     )(x.reshape(-1), dy, source.depth_offsets(channels.depth))
-    return column_sums(sums)
+    return column_sums(sums).reshape(*windows.window, channels.depth, channels.written)
 
 
 def _gradient_kernel(
@@ -92,7 +89,7 @@ def _gradient_kernel(
         source_ref, origin, pixels = source.open(
             x_ref, patch_ref, table_ref, first_box + box, channel
         )
-        reach = source.last_window + channels.operand_width
+        reach = source.last_window + 1
 
         @loop(panel_count)
         def _(panel: Index) -> None:
@@ -114,7 +111,7 @@ def _gradient_kernel(
 
                 def column(pixel: Index) -> list[Array]:
                     offset = table_ref[0, pixel]
-                    return [channels.operand(view, offset) for view in views]
+                    return [view[offset] for view in views]
 
                 row = (lambda pixel: panel_ref[pixel]) if packs else dy_row
                 totals_ref[panel, tile] += matmul.product(pixels, column, row, zeros)

@@ -79,13 +79,11 @@ def input_gradient(
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     windows, outputs = conv.windows, dy.shape[3]
-    shape = (*windows.window, x.shape[3] // conv.groups, outputs)
     if (repeated := _depthwise_input(x, outputs, conv)) is not None:
-        x, channels = repeated, Channels.depthwise(outputs)
-    else:
-        channels = Channels.of(x.shape[3], outputs, conv.groups)
+        return depthwise.kernel_gradient(repeated, dy, windows)
+    channels = Channels.of(x.shape[3], outputs, conv.groups)
     if _may_use_winograd(conv, channels):
         cycles = _direct_cycles(windows, len(x), channels)
         if plan := plans.plan_gradient(windows, len(x), channels, beat=cycles):
             return gradient.kernel_gradient(x, dy, plan)
-    return direct_gradient.kernel_gradient(x, dy, windows, channels).reshape(shape)
+    return direct_gradient.kernel_gradient(x, dy, windows, channels)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fnn_kernels.compiler.builder import F32, Builder, Value
+from fnn_kernels.compiler.builder import F32, I32, Builder, Value
 from fnn_kernels.compiler.lowering import Context, Equation, rule
 from fnn_kernels.compiler.tiles import Tile, each, element_type, packs
 
@@ -51,7 +51,10 @@ def _float_extreme(beats: str) -> Emit:
     def emit(b: Builder, x: Value, y: Value) -> Value:
         x, y = (y, x) if isinstance(y, ir.Constant) else (x, y)
         extreme = b.select(b.fcmp_ordered(beats, x, y), x, y)
-        return b.select(b.fcmp_unordered("uno", x, x), x, extreme)
+        # All bits set is a NaN, and an "or" is cheaper than a blend.
+        bits = _like(x, I32)
+        nan = b.sext(b.fcmp_unordered("uno", x, x), bits)
+        return b.bitcast(b.or_(b.bitcast(extreme, bits), nan), x.type)
 
     return emit
 
