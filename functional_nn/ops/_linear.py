@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from fnn_kernels import batched
 from fnn_kernels import dense as kernels
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.precision import accumulator, wide
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from functional_nn.ops._arithmetic import add
 from functional_nn.ops._checks import (
     as_floating,
     broadcast_shape,
@@ -107,7 +109,7 @@ def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, A
     dx = _dense(_Options(not transposed, False, implementation), dy, kernel, None)
     if transposed:
         dkernel, _ = kernels.weight_gradients(dy, x, False, implementation)
-        return dx, dkernel, wide(dy).sum(0)
+        return dx, dkernel, None if bias is None else sum_to_shape(dy, bias.shape)
     return dx, *kernels.weight_gradients(x, dy, bias is not None, implementation)
 
 
@@ -211,7 +213,41 @@ def _product(
         return _project(_Options(transpose_b), left, b, bias).reshape(shape)
     if bias is not None:
         bias = jnp.expand_dims(jnp.expand_dims(bias, range(len(shape) - bias.ndim)), absent)
+    if batch and left.shape[:-2] == right.shape[:-2] and min(a.ndim, b.ndim) > 1:
+        dtype = jnp.result_type(*jax.tree.leaves((a, b, bias)))
+        # A bias is added before half precision is rounded.
+        working = dtype if bias is None else accumulator(dtype)
+        stacks = (lax.collapse(x, 0, len(batch)).astype(working) for x in (a, b))
+        y = _batched(transpose_a, transpose_b, *stacks).reshape(shape)
+        return y if bias is None else add(y, bias).astype(dtype)
     return _gemm(left, right, bias).reshape(shape)
+
+
+@partial(differentiable, static=(0, 1))
+def _batched(transpose_a: bool, transpose_b: bool, a: Array, b: Array) -> Array:
+    return batched.product(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+def _batched_fwd(transpose_a: bool, transpose_b: bool, a: Array, b: Array) -> tuple[Array, tuple]:
+    return _batched(transpose_a, transpose_b, a, b), (a, b)
+
+
+def _batched_bwd(transpose_a: bool, transpose_b: bool, operands: tuple, dy: Array) -> tuple:
+    a, b = operands
+    da = (
+        _batched(transpose_b, True, b, dy)
+        if transpose_a
+        else _batched(False, not transpose_b, dy, b)
+    )
+    db = (
+        _batched(True, transpose_a, dy, a)
+        if transpose_b
+        else _batched(not transpose_a, False, a, dy)
+    )
+    return da, db
+
+
+_batched.defvjp(_batched_fwd, _batched_bwd)
 
 
 @differentiable

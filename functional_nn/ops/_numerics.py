@@ -1,6 +1,6 @@
 """Arithmetic that the operators and their rules share."""
 
-from fnn_kernels.precision import wide
+from fnn_kernels.leading_sums import summed
 from jax import Array
 
 from functional_nn.ops._checks import Shape
@@ -16,4 +16,4 @@ def sum_to_shape(dy: Array, shape: Shape) -> Array:
     """Undoes broadcasting: sums ``dy`` down to ``shape``, accumulating in at least float32."""
     if dy.shape == shape:
         return dy
-    return wide(dy).sum(broadcast_axes(dy.shape, shape)).reshape(shape).astype(dy.dtype)
+    return summed(dy, broadcast_axes(dy.shape, shape)).reshape(shape).astype(dy.dtype)

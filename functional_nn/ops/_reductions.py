@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fnn_kernels.leading_sums import summed
 from fnn_kernels.precision import wide
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -128,7 +129,7 @@ def _count(axes: Shape, shape: Shape) -> int:
 
 @partial(differentiable, static=(0,))
 def _sum(axes: Shape, x: Array) -> Array:
-    return x.sum(axes, x.dtype, keepdims=True)
+    return summed(x, axes)
 
 
 def _sum_fwd(axes: Shape, x: Array) -> tuple[Array, Static[Shape]]:
@@ -144,7 +145,7 @@ _sum.defvjp(_sum_fwd, _sum_bwd)
 
 @partial(differentiable, static=(0,))
 def _sum_squares(axes: Shape, x: Array) -> Array:
-    return (x * x).sum(axes, x.dtype, keepdims=True)
+    return summed(x * x, axes)
 
 
 def _sum_squares_fwd(axes: Shape, x: Array) -> tuple[Array, Array]:
@@ -161,7 +162,7 @@ _sum_squares.defvjp(_sum_squares_fwd, _sum_squares_bwd)
 @partial(differentiable, static=(0,))
 def _mean(axes: Shape, x: Array) -> Array:
     if has_tangent(x):
-        return x.mean(axes, keepdims=True)
+        return summed(x, axes) / _count(axes, x.shape)
     # The mean of integers always fits their dtype, though their sum may not.
     whole = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     count = np.asarray(_count(axes, x.shape), whole.dtype)

@@ -1,5 +1,7 @@
 """The products of a dense layer, on ``[rows, features]`` arrays."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,8 +9,12 @@ from fnn_kernels.dispatch import Implementation, Operation
 from fnn_kernels.gemm import gemm
 from fnn_kernels.precision import accumulator, wide
 
-_LEAST_PRODUCTS = 100_000
-_LEAST_ROWS = 12  # Fewer do not repay packing the weights.
+_LEAST_PRODUCTS = 50_000
+
+
+def _repays(*sizes: int) -> bool:
+    # The product of two vectors is a plain sum.
+    return math.prod(sizes) >= _LEAST_PRODUCTS and sizes.count(1) < 2
 
 
 def _output(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, relu: bool) -> Array:
@@ -25,7 +31,7 @@ def _output_by_kernel(
 
 
 def _output_is_large(x: Array, kernel: Array, bias: Array | None, **options: bool) -> bool:
-    return len(x) >= _LEAST_ROWS and len(x) * kernel.size >= _LEAST_PRODUCTS
+    return _repays(len(x), *kernel.shape)
 
 
 def _weight_gradients(x: Array, dy: Array, *, with_bias: bool) -> list[Array]:
@@ -38,7 +44,7 @@ def _weight_gradients_by_kernel(x: Array, dy: Array, *, with_bias: bool) -> list
 
 
 def _gradient_is_large(x: Array, dy: Array, *, with_bias: bool) -> bool:
-    return x.size * dy.shape[1] >= _LEAST_PRODUCTS
+    return _repays(*x.shape, dy.shape[1])
 
 
 def weight_gradients(

@@ -101,6 +101,7 @@ CASES = {
         ops.dot_product_attention,
         heads(3, 1, 7, 16, 3, mask=booleans(2, 1, 7), dropout_rate=0.3, dropout_key=key()),
     ),
+    "rnn-few": (ops.rnn, sequences(1, 2, 5, 77)),
     "rnn": (ops.rnn, sequences(1, 101, 6, 3)),
     "gru": (
         ops.gru,
@@ -140,20 +141,43 @@ def test_kernels_with_another_processors_tiles(name, tiles):
     compare(*CASES[name], mode=use_cpu(TILE_SETS[tiles]._replace(cores=5)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+# The most rows, depth and columns: between them they reach every way of multiplying.
+GEMM_LIMITS = [(20, 300, 1500), (300, 9000, 40), (1500, 20, 300), (300, 1500, 5), (9, 5000, 300)]
+
+
+@pytest.mark.parametrize("seed", range(15))
 def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
     rng = np.random.default_rng(seed)
-    rows, depth, columns = rng.permutation([rng.integers(1, size) for size in (20, 300, 1500)])
+    rows, depth, columns = (int(rng.integers(most // 3, most)) for most in GEMM_LIMITS[seed % 5])
     a, b = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth), (depth, columns)))
     flips = {"transpose_a": bool(seed & 1), "transpose_b": bool(seed & 2)}
     stored = [x.T if flip else x for x, flip in zip((a, b), flips.values(), strict=True)]
     results = []
     for cores in (1, 7):
-        with use_cpu(list(TILE_SETS.values())[seed // 2]._replace(cores=cores)):
-            results.append(run_once(partial(gemm, **flips, sum_b=True), *stored))
-    assert relative_error(results[0][0], np.float64(a) @ b) < 1e-6
+        with use_cpu(list(TILE_SETS.values())[seed // 4]._replace(cores=cores)):
+            results.append(run_once(partial(gemm, **flips, relu=True, sum_b=True), *stored, b[0]))
+    assert relative_error(results[0][0], np.maximum(np.float64(a) @ b + b[0], 0)) < 1e-6
     assert relative_error(results[0][1], np.float64(b).sum(0)) < 1e-6
     jax.tree.map(np.testing.assert_array_equal, *results)
+
+
+@pytest.mark.parametrize("flips", [(False, False), (True, True)])
+def test_batched_products_and_shared_operands_get_their_gradients(flips):
+    a, b, dy = np.random.default_rng(0).standard_normal((3, 5, 83, 83), np.float32)
+
+    def ours(a, b):
+        y = ops.gemm(a, b, transpose_a=flips[0], transpose_b=flips[1])
+        return jax.vmap(ops.add, (0, None))(y, a[0]) + ops.reduce_mean(b, axis=0)
+
+    def plain(a, b):
+        return (a.mT if flips[0] else a) @ (b.mT if flips[1] else b) + a[0] + b.mean(0)
+
+    def program(function, a, b):
+        y, pullback = jax.vjp(function, a, b)
+        return y, *pullback(dy)
+
+    got, want = (run_once(partial(program, function), a, b) for function in (ours, plain))
+    assert max(map(relative_error, got, want)) < 1e-5
 
 
 def test_two_devices_each_compute_their_own_shard_and_match_one():

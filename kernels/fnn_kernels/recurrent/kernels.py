@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.cells import Cell, clear_rows, select_rows
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.gemm import pack_panels
+from fnn_kernels.copies import pack_panels
 from fnn_kernels.layer_norm import DEFAULT_EPS, normalize_row, row_gradient
 from fnn_kernels.loops import (
     Cover,
@@ -33,6 +33,7 @@ from fnn_kernels.matmul import panels, product, tile_rows
 from fnn_kernels.rows import Part, padded, prefetch_share
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
+_FEW_ROWS, _SUMS = 3, 9  # So few rows make one tile, of so many vectors.
 _UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
 
 
@@ -50,6 +51,13 @@ class _Plan(NamedTuple):
             lambda row: loop(units.blocks)(lambda block: body(row, units.part(block)))
         )
 
+    def panels(self, columns: int) -> Cover:
+        """Very few rows need wider panels, or each multiply-add would wait for the one before."""
+        if self.rows.size > _FEW_ROWS:
+            return panels(columns)
+        lanes = current_cpu().lanes
+        return Cover.of(columns, _SUMS // self.rows.size * lanes, lanes)
+
     def block(self, number: int, units: Part) -> Part:
         """Where some hidden units lie in an array of several gates."""
         return pl.ds(number * self.hidden + units.start, units.size)
@@ -66,30 +74,40 @@ def _packed_shape(depth: int, cover: Cover) -> tuple[int, ...]:
     return cover.blocks, depth, round_up(cover.size, current_cpu().lanes)
 
 
+def _pack(kernel_ref: Ref, packed_ref: Ref, cover: Cover, *, transposed: bool) -> None:
+    used_ref = packed_ref.at[:, :, : cover.size]
+    pack_panels(kernel_ref, used_ref, lambda panel: (0, cover.start(panel)), transposed=transposed)
+
+
 def _multiply(
     left_ref: Ref,
     packed_ref: Ref,
     cover: Cover,
     finish: Callable[[Part, Part, Array], None],
     upcoming_refs: Sequence[Ref],
+    backwards: Index,
     pieces: int = 1,
 ) -> None:
     """Hands each tile of ``left @ packed`` to ``finish``, with its rows and columns.
 
     Meanwhile it prefetches what the cell is about to read and write, a little before each of the
-    equal ``pieces`` of each tile's sum.
+    equal ``pieces`` of each tile's sum. Going ``backwards`` (1) on every other step starts with the
+    weights that are still in the cache.
     """
     depth = packed_ref.shape[1] // pieces
     # Heights differ by one at most: a low tile would wait on its own sums.
-    count = cdiv(left_ref.shape[0], tile_rows(cover.size))
-    low, taller = divmod(left_ref.shape[0], count)
+    rows = left_ref.shape[0]
+    count = 1 if rows <= _FEW_ROWS else cdiv(rows, tile_rows(cover.size))
+    low, taller = divmod(rows, count)
 
     @loop(cover.blocks)
-    def _(panel: Index) -> None:
+    def _(turn: Index) -> None:
+        panel = turn + backwards * (cover.blocks - 1 - 2 * turn)
+
         def tile(index: Index, start: Index, height: int) -> None:
             def add_piece(piece: Index, total: Array) -> Array:
                 for ref in upcoming_refs:
-                    share = (panel * count + index) * pieces + piece
+                    share = (turn * count + index) * pieces + piece
                     prefetch_share(ref, share, cover.blocks * count * pieces)
                 return product(
                     depth,
@@ -131,8 +149,8 @@ def _recurrent_kernel(
 ) -> None:
     *kept_refs, packed_ref, state_ref, projected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), gates_ref.shape[1]
-    columns = panels(kernel_ref.shape[1])
-    pack_panels(kernel_ref, packed_ref, columns, 0, 0, plan.hidden, transposed=False)
+    columns = plan.panels(kernel_ref.shape[1])
+    _pack(kernel_ref, packed_ref, columns, transposed=False)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -150,7 +168,7 @@ def _recurrent_kernel(
     def _(step: Index) -> None:
         t, now = time - 1 - step if plan.reverse else step, step & 1
         upcoming_refs = _at_step(plan, t, [gates_ref, outputs_ref, *kept_refs[:1]], kept_refs[1:])
-        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection, upcoming_refs)
+        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection, upcoming_refs, now)
         if scale_ref is not None:
             loop(plan.rows.size)(normalize)
 
@@ -189,7 +207,7 @@ def forward(
         [floats(batch, time, hidden), floats(cell.states, batch, hidden), *kept],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            _packed_shape(hidden, panels(width)),
+            _packed_shape(hidden, plan.panels(width)),
             padded(2, cell.states, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
@@ -212,8 +230,8 @@ def _recurrent_gradient_kernel(
 ) -> None:
     *dgates_refs, packed_ref, dstate_ref, dprojected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), doutputs_ref.shape[1]
-    columns = panels(plan.hidden)
-    pack_panels(kernel_ref, packed_ref, columns, 0, 0, kernel_ref.shape[1], transposed=True)
+    columns = plan.panels(plan.hidden)
+    _pack(kernel_ref, packed_ref, columns, transposed=True)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -259,7 +277,7 @@ def _recurrent_gradient_kernel(
         following = minimum(t + 1, time - 1) if plan.reverse else maximum(t - 1, 0)
         by_example = doutputs_ref, previous_ref, *dgates_refs
         upcoming_refs = _at_step(plan, following, by_example, [saved_ref])
-        _multiply(dprojected_ref, packed_ref, columns, add_product, upcoming_refs, cell.gates)
+        _multiply(dprojected_ref, packed_ref, columns, add_product, upcoming_refs, now, cell.gates)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -276,7 +294,7 @@ def backward(
         [floats(*dfinal.shape), *[floats(batch, time, width)] * (1 + cell.keeps_apart)],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            _packed_shape(width, panels(hidden)),
+            _packed_shape(width, plan.panels(hidden)),
             padded(2, cell.states + 1, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
