@@ -141,7 +141,7 @@ class Graph:
 
     def find(self, role: Role | None, label: int | None) -> int:
         """The one node with this role and label. None matches anything."""
-        candidates = [i for i, node in enumerate(self.nodes) if role is None or node.roles & role]
+        candidates = range(len(self.nodes)) if role is None else self._with_role[role]
         matches = [i for i in candidates if label in (None, self.nodes[i].label)]
         if len(matches) == 1:
             return matches[0]
@@ -165,6 +165,13 @@ class Graph:
             call = f"{node.op}({children})" if node.op else node.kind
             rows.append(f"{index:>4}  {list(shape)!s:<18}  {call:<22}  {', '.join(notes)}".rstrip())
         return "\n".join(rows)
+
+    @cached_property
+    def _with_role(self) -> dict[Role, list[int]]:
+        return {
+            role: [index for index, node in enumerate(self.nodes) if node.roles & role.value]
+            for role in Role
+        }
 
     def _loop_body(self, pivot: int) -> frozenset[int]:
         body: set[int] = set()

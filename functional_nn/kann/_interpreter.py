@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,10 @@ from jax import Array, lax
 
 from functional_nn import ops
 from functional_nn.kann._faults import apply_as_kann
+from functional_nn.kann._feeds import Feeder, Values
 from functional_nn.kann._generator import first_normal_draws
 from functional_nn.kann._graph import Flag, Graph, Node
 from functional_nn.kann._operators import apply_random
-
-Values = dict[int, Array]
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,23 @@ class Request:
 
 
 @partial(jax.jit, static_argnums=0)
-def run_sequences(request: Request, weights: Values, given: Values, key: Array) -> Array:
-    """The wanted node's value. Nodes below a pivot, given or wanted, have a leading time axis."""
-    graph = request.graph
-    evaluator = _Evaluator(request, key)
+def run_sequences(
+    request: Request, feeder: Feeder, weights: Values, fed: Values, key: Array | None
+) -> Array:
+    """The wanted node's value. Nodes below a pivot, fed or wanted, have a leading time axis."""
+    batch_axes = {i: int(request.graph.is_sequence(i)) for i in (*fed, request.wanted)}
+    is_single = bool(fed) and all(
+        feeder.lacks_batch(index, array.shape[batch_axes[index] :]) for index, array in fed.items()
+    )
+    if is_single:
+        fed = {index: jnp.expand_dims(array, batch_axes[index]) for index, array in fed.items()}
+    value = _run_batch(_Evaluator.of(request, key), weights, feeder.fit(fed, timed=True))
+    axis = batch_axes[request.wanted]
+    return value.squeeze(axis) if is_single and value.shape[axis : axis + 1] == (1,) else value
+
+
+def _run_batch(evaluator: "_Evaluator", weights: Values, given: Values) -> Array:
+    request, graph = evaluator.request, evaluator.request.graph
     needed = evaluator.ancestors([request.wanted], given, through_time=True)
     values = weights | given
     sequences: Values = {}
@@ -50,9 +62,11 @@ def run_sequences(request: Request, weights: Values, given: Values, key: Array) 
 
 
 @partial(jax.jit, static_argnums=0)
-def run_step(request: Request, weights: Values, given: Values, key: Array) -> tuple[Array, Values]:
+def run_step(
+    request: Request, feeder: Feeder, weights: Values, fed: Values, state: Values, key: Array | None
+) -> tuple[Array, Values]:
     """The wanted node's value and the next states, for one time step. Nothing is pooled."""
-    evaluator = _Evaluator(request, key)
+    evaluator, given = _Evaluator.of(request, key), feeder.fit(fed, timed=False) | state
     needed = evaluator.ancestors([request.wanted], given, through_time=True)
     states = {state: source for state, source in request.graph.states.items() if source in needed}
     values = weights | given
@@ -66,6 +80,10 @@ class _Evaluator:
     request: Request
     key: Array
     time: Array | None = None  # The step, inside a loop.
+
+    @classmethod
+    def of(cls, request: Request, key: Array | None) -> Self:
+        return cls(request, jax.random.key(0) if key is None else key)
 
     def ancestors(
         self, roots: Iterable[int], known: Container[int], *, through_time: bool = False

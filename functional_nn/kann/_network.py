@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn import ops
+from functional_nn.kann._feeds import Feeder, Values
 from functional_nn.kann._graph import Graph, Role, Shape
-from functional_nn.kann._interpreter import Request, Values, run_sequences, run_step
+from functional_nn.kann._interpreter import Request, run_sequences, run_step
+from functional_nn.kann._rspamd import NormStats
 
 Feeds = ArrayLike | Mapping[int, ArrayLike]  # One array, or one for each label.
 Steps = Sequence[int | None] | None
@@ -35,16 +37,28 @@ class Network(nnx.Module):
     """
 
     def __init__(
-        self, graph: Graph, weights: Mapping[int, ArrayLike], pca: ArrayLike | None, rngs: nnx.Rngs
+        self,
+        graph: Graph,
+        weights: Mapping[int, np.ndarray],
+        pca: np.ndarray | None,
+        norm_stats: NormStats | None,
+        rngs: nnx.Rngs,
     ) -> None:
+        def constant(values: Any) -> Constant:
+            return Constant(jax.device_put(np.array(values, np.float32)))
+
         self.graph = graph
         self.variables = nnx.data(
-            {i: nnx.Param(jnp.array(weights[i])) for i in graph.of_kind("var")}
+            {i: nnx.Param(jax.device_put(np.array(weights[i]))) for i in graph.of_kind("var")}
         )
-        self.constants = nnx.data(
-            {i: Constant(jnp.array(weights[i])) for i in graph.of_kind("const")}
+        self.constants = nnx.data({i: constant(weights[i]) for i in graph.of_kind("const")})
+        self.pca = nnx.data(None if pca is None else constant(pca))
+        self.unit_length = norm_stats is not None and norm_stats.mode == "unit"
+        self.mean_and_std = nnx.data(
+            constant([norm_stats.mean, norm_stats.std])
+            if norm_stats and norm_stats.mode == "zscore"
+            else None
         )
-        self.pca = nnx.data(None if pca is None else Constant(jnp.array(pca)))
         is_random = graph.of_kind("dropout") or graph.of_kind("sample_normal")
         self.rngs = nnx.data(rngs["dropout"].fork() if is_random else None)
         self.deterministic = True  # `train()` and `eval()` set this.
@@ -52,7 +66,14 @@ class Network(nnx.Module):
     @property
     def input_shape(self) -> Shape:
         """The shape of one example, at one time step, of a network with one input."""
-        return self._example_shape(self.graph.find(Role.INPUT, None))
+        return self._feeder().example_shape(self.graph.find(Role.INPUT, None))
+
+    @property
+    def norm_stats(self) -> NormStats | None:
+        """How rspamd normalises the features before any projection, if it does."""
+        if self.mean_and_std is not None:
+            return NormStats("zscore", *np.asarray(self.mean_and_std[...]).tolist())
+        return NormStats("unit") if self.unit_length else None
 
     @property
     def is_recurrent(self) -> bool:
@@ -107,22 +128,10 @@ class Network(nnx.Module):
             steps: As for a call.
             key: As for a call.
         """
-        graph = self.graph
         request = self._request(node, key, steps)
         fed = self._by_node(Role.TARGET, y) | self._by_node(Role.INPUT, x) | dict(given or {})
         arrays = self._as_arrays(fed)
-        leading = {index: 1 + graph.is_sequence(index) for index in arrays}
-        is_single = bool(arrays) and all(
-            self._lacks_batch(index, array.shape[leading[index] - 1 :])
-            for index, array in arrays.items()
-        )
-        if is_single:
-            arrays = {i: jnp.expand_dims(array, leading[i] - 1) for i, array in arrays.items()}
-        value = run_sequences(request, self.weights(), self._fit(arrays, leading), self._key(key))
-        batch_axis = int(graph.is_sequence(node))
-        if is_single and value.shape[batch_axis : batch_axis + 1] == (1,):
-            return value.squeeze(batch_axis)
-        return value
+        return run_sequences(request, self._feeder(), self.weights(), arrays, self._key(key))
 
     def step(
         self,
@@ -139,8 +148,8 @@ class Network(nnx.Module):
         """
         request = self._request(self.graph.find(Role.OUTPUT, label), key, None)
         arrays = self._as_arrays(self._by_node(Role.INPUT, x))
-        given = self._fit(arrays, dict.fromkeys(arrays, 1)) | dict(state or {})
-        return run_step(request, self.weights(), given, self._key(key))
+        feeder, weights = self._feeder(), self.weights()
+        return run_step(request, feeder, weights, arrays, dict(state or {}), self._key(key))
 
     def find(self, label: int) -> int:
         """The index of the node with this label."""
@@ -152,8 +161,10 @@ class Network(nnx.Module):
         var, const = (
             sum(prod(graph.shapes[i]) for i in graph.of_kind(k)) for k in ("var", "const")
         )
-        pca = "" if self.pca is None else f", after PCA of {self.pca.shape[1]} features"
-        return f"{graph.describe()}\n{var:,} variables and {const:,} constants{pca}"
+        before = [f"{stats.mode} normalisation"] if (stats := self.norm_stats) else []
+        before += [] if self.pca is None else [f"PCA of {self.pca.shape[1]} features"]
+        after = f", after {' and '.join(before)}" if before else ""
+        return f"{graph.describe()}\n{var:,} variables and {const:,} constants{after}"
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets ``nnx.view`` switch the mode."""
@@ -162,16 +173,19 @@ class Network(nnx.Module):
 
     def weights(self) -> Values:
         """The variables and constants, by node index."""
-        return {index: leaf[...] for index, leaf in (self.variables | self.constants).items()}
+        leaves = self.variables | self.constants
+        return {index: leaf.get_value() for index, leaf in leaves.items()}
+
+    def _feeder(self) -> Feeder:
+        arrays = (x if x is None else x.get_value() for x in (self.mean_and_std, self.pca))
+        return Feeder(self.graph, self.unit_length, *arrays)
 
     def _as_arrays(self, values: Mapping[int, ArrayLike]) -> Values:
         dtype = next((leaf.dtype for leaf in self.variables.values()), jnp.float32)
-        return {self._checked_index(i): jnp.asarray(value, dtype) for i, value in values.items()}
+        return {self._checked_index(i): _as_array(value, dtype) for i, value in values.items()}
 
-    def _key(self, key: Array | None) -> Array:
-        if key is not None:
-            return key
-        return jax.random.key(0) if self.deterministic or self.rngs is None else self.rngs()
+    def _key(self, key: Array | None) -> Array | None:
+        return self.rngs() if key is None and self.rngs and not self.deterministic else key
 
     def _request(self, node: int, key: Array | None, steps: Steps) -> Request:
         if steps is not None and len(steps) != len(self.graph.loops):
@@ -197,38 +211,9 @@ class Network(nnx.Module):
         by_label: Mapping[Any, Any] = feeds if isinstance(feeds, Mapping) else {None: feeds}
         return {self.graph.find(role, label): value for label, value in by_label.items()}
 
-    def _projection(self, index: int) -> Constant | None:
-        return self.pca if self.graph.nodes[index].roles & Role.INPUT else None
 
-    def _example_shape(self, index: int) -> Shape:
-        pca = self._projection(index)
-        return (self.graph.shapes[index] if pca is None else pca.shape)[1:]
-
-    def _has_batch(self, index: int) -> bool:
-        node = self.graph.nodes[index]
-        return self.graph.shapes[index][:1] == (1,) and node.kind not in ("var", "const")
-
-    def _lacks_batch(self, index: int, shape: Shape) -> bool:
-        example = self._example_shape(index)
-        return self._has_batch(index) and shape == example and shape[1:] != (prod(example),)
-
-    def _fit(self, arrays: Values, leading: Mapping[int, int]) -> Values:
-        """The arrays in their nodes' shapes, after ``leading`` time and batch axes."""
-        fitted, batches = dict(arrays), set()
-        for index, array in arrays.items():
-            if not self._has_batch(index):
-                continue
-            example, axes = self._example_shape(index), leading[index]
-            if array.ndim < axes or array.shape[axes:] not in (example, (prod(example),)):
-                wanted = ", ".join(map(str, ("time", "batch")[-axes:] + example))
-                raise ValueError(
-                    f"kann: node {index} takes [{wanted}], but got shape {array.shape}."
-                    + (" Channels come first in KANN." if len(example) > 1 else "")
-                )
-            if (pca := self._projection(index)) is not None:
-                array = ops.dense(array, pca[...].T)
-            fitted[index] = array.reshape(*array.shape[:axes], *self.graph.shapes[index][1:])
-            batches.add(array.shape[axes - 1])
-        if len(batches) > 1:
-            raise ValueError(f"kann: the arrays given have different batch sizes, {batches}.")
-        return fitted
+def _as_array(value: Any, dtype: Any) -> Any:
+    # `jit` moves a NumPy array to the device several times faster than `jnp.asarray` does.
+    if isinstance(value, np.ndarray | Array):
+        return value if value.dtype == dtype else value.astype(dtype)
+    return jnp.asarray(value, dtype)

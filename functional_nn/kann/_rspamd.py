@@ -1,8 +1,11 @@
-"""How rspamd stores a network: zstd frames, a PCA matrix, and a msgpack bundle of the two."""
+"""How rspamd stores a network: zstd frames, its preprocessing, and a msgpack bundle of them."""
 
 import struct
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import msgpack
+import msgspec
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
@@ -14,6 +17,30 @@ _MAX_BUNDLE_FIELDS = 1000
 _MAP_MARKERS = {bytes([marker]) for marker in (*range(0x81, 0x90), 0xDE, 0xDF)}
 _PCA_HEADER = struct.Struct("<4i")
 _CHUNK_BYTES = 2**20
+
+
+class NormStats(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Features are scaled to ``"unit"`` length, or each is ``(x - mean) / std``."""
+
+    mode: Literal["unit", "zscore"]
+    mean: list[float] = []
+    std: list[float] = []
+
+    def __post_init__(self) -> None:
+        mean, std = np.array(self.mean), np.array(self.std)
+        limits = np.finfo(np.float32)
+        if len(mean) != len(std) or not (abs(np.append(mean, std)) <= limits.max).all():
+            raise ValueError("each feature needs a finite mean and std")
+        if (std < limits.tiny).any():
+            raise ValueError("each std must be positive")
+
+
+class Bundle(NamedTuple):
+    """The parts of a distributed model. The first two may still be zstd frames."""
+
+    network: bytes
+    pca: bytes | None = None
+    norm_stats: NormStats | None = None
 
 
 def decompressed(data: bytes, max_bytes: int) -> bytes:
@@ -39,19 +66,22 @@ def compressed(data: bytes) -> bytes:
     return zstandard.ZstdCompressor(write_checksum=True).compress(data)
 
 
-def unbundled(data: bytes) -> tuple[bytes, bytes | None]:
-    """The network and PCA frames of a distributed model, or ``data`` itself if it is not one."""
+def unbundled(data: bytes) -> Bundle:
+    """The parts of a distributed model, or just ``data`` if it is not one."""
     if data[:1] not in _MAP_MARKERS:
-        return data, None
+        return Bundle(data)
     reader = msgpack.Unpacker(raw=True, max_buffer_size=len(data), max_array_len=0, max_map_len=0)
     reader.feed(data)
-    fields = {}
+    fields, stats = {}, msgpack.packb(None)
     try:
         for _ in range(min(reader.read_map_header(), _MAX_BUNDLE_FIELDS)):
             if (name := reader.unpack()) in _BUNDLE_FIELDS:
                 fields[name] = reader.unpack()
-            else:
-                reader.skip()
+                continue
+            start = reader.tell()
+            reader.skip()
+            if name == b"norm_stats":
+                stats = data[start : reader.tell()]
     except (ValueError, msgpack.UnpackException):
         raise FormatError("it is neither a KANN model nor a whole rspamd bundle") from None
     magic, version, network, pca = map(fields.get, _BUNDLE_FIELDS)
@@ -59,7 +89,15 @@ def unbundled(data: bytes) -> tuple[bytes, bytes | None]:
         raise FormatError("it is a msgpack map, but not an rspamd bundle with a network in it")
     if version != 1:
         raise FormatError(f"it is an rspamd bundle of version {version!r:.20}, and only 1 is known")
-    return network, pca or None
+    return Bundle(network, pca or None, parse_norm_stats(msgspec.msgpack.decode, stats))
+
+
+def parse_norm_stats(parse: Callable[..., Any], stored: Any) -> NormStats | None:
+    """``stored``, through one of msgspec's decoders."""
+    try:
+        return parse(stored, type=NormStats | None)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise FormatError(f"its norm_stats are not rspamd's: {error}") from None
 
 
 def decode_pca(data: bytes) -> NDArray[np.float32]:

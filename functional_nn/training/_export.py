@@ -11,8 +11,8 @@ from jax import Array
 from functional_nn import kann
 from functional_nn._atomic import write_atomically
 from functional_nn.data import Columns
-from functional_nn.data._columns import NumberColumn
 from functional_nn.kann._conversion import Affine
+from functional_nn.kann._files import side_files
 from functional_nn.training._run import Run
 from functional_nn.training._supervised import ArrayTask, Classification, Regression
 from functional_nn.training._task import Task
@@ -32,17 +32,17 @@ def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, 
         overwrite: Whether to replace a file that exists.
     """
     path, task = Path(path), run.task
-    pca = path.with_name(f"{path.name}.pca")
     is_kann = path.suffix.lower() in _KANN_SUFFIXES
-    has_pca = is_kann and isinstance(run.model, kann.Network) and run.model.pca is not None
-    for file in (path, pca) if has_pca else (path,):
+    names = side_files(run.model) if is_kann else ()
+    beside: dict[str, Any] = {name: f"{path}.{name}" for name in names}
+    for file in (path, *map(Path, beside.values())):
         if file.exists() and not overwrite:
             raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     if not is_kann:
         description = _write_stablehlo(run, path)
     elif isinstance(run.model, kann.Network):
-        kann.save(run.model, path, pca=pca if has_pca else None)
-        description = {"format": "kann"} | ({"pca": str(pca)} if has_pca else {})
+        kann.save(run.model, path, **beside)
+        description = {"format": "kann"} | beside
     else:
         description = _write_kann(run, path)
     return {"file": str(path)} | description | _names(task)
@@ -94,29 +94,16 @@ def _write_kann(run: Run, path: Path) -> dict[str, Any]:
 def _scaling(task: ArrayTask) -> tuple[np.ndarray, np.ndarray]:
     """The mean and scale that standardise the last axis."""
     if isinstance(task.inputs, Columns):
-        _, mean, scale = zip(*_features(task.inputs), strict=True)
+        _, mean, scale = zip(*task.inputs.inputs, strict=True)
     else:
         mean, scale = tuple(task.inputs.mean or [0]), tuple(task.inputs.scale or [1])
     return np.array(mean, np.float32), np.array(scale, np.float32)
 
 
-def _features(columns: Columns) -> list[tuple[str, float, float]]:
-    """Each feature's name, mean and scale."""
-    features = []
-    for column in columns.features:
-        if isinstance(column, NumberColumn):
-            features.append((column.name, column.mean, column.scale))
-            if column.flags_missing:
-                features.append((f"{column.name} is missing (then give {column.mean:.7g})", 0, 1))
-        else:
-            features += [(f"{column.name} = {category}", 0, 1) for category in column.categories]
-    return features
-
-
 def _names(task: Task) -> dict[str, Any]:
     names: dict[str, Any] = {}
     if isinstance(task, ArrayTask) and isinstance(task.inputs, Columns):
-        names["features"] = [name for name, _, _ in _features(task.inputs)]
+        names["features"] = [feature.name for feature in task.inputs.inputs]
     if isinstance(task, Classification):
         names["classes"] = task.classes
     if isinstance(task, NextCharacter):

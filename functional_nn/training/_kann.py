@@ -14,12 +14,14 @@ from msgspec.structs import replace
 
 from functional_nn import data, kann
 from functional_nn.data import ArraySource, Examples, Source, Splits
+from functional_nn.kann._files import side_files
 from functional_nn.kann._graph import Role
 from functional_nn.training._flat import jit_model
 from functional_nn.training._kann_data import read_numbers
 from functional_nn.training._task import DataConfig, Fraction, Measure, ModelConfig, Task
 
 _PREDICTION_BATCH = 256
+_STORED = {"pca": "pca.zst", "norm_stats": "norm_stats.json"}
 _TARGET_RANGES = {"ce_bin": (0, 1), "ce_multi": (0, 1), "ce_bin_neg": (-1, 1)}
 
 
@@ -113,12 +115,13 @@ class KannData(DataConfig, frozen=True, tag="kann"):
 
 
 class KannConfig(ModelConfig, frozen=True, tag="kann"):
-    """A network from a `.kan` file or from rspamd, with its PCA matrix if it has one."""
+    """A network from a `.kan` file or from rspamd, with its preprocessing if it has any."""
 
     tasks: ClassVar[tuple[type[Task], ...]] = (KannTask,)
 
     path: Path | None = None
     pca: Path | None = None
+    norm_stats: Path | None = None
 
     def build(self, task: KannTask, rngs: nnx.Rngs) -> nnx.Module:
         model = self._load(rngs)
@@ -129,17 +132,18 @@ class KannConfig(ModelConfig, frozen=True, tag="kann"):
 
     def store(self, folder: Path) -> None:
         model = self._load(nnx.Rngs(0))
-        pca = None if model.pca is None else folder / "pca.zst"
-        kann.save(model, folder / "initial.kan", pca=pca)
+        beside: dict[str, Any] = {name: folder / _STORED[name] for name in side_files(model)}
+        kann.save(model, folder / "initial.kan", **beside)
 
     def stored(self, folder: Path) -> Self:
-        pca = folder / "pca.zst"
-        return replace(self, path=folder / "initial.kan", pca=pca if pca.exists() else None)
+        beside = {name: folder / file for name, file in _STORED.items()}
+        present = {name: path if path.exists() else None for name, path in beside.items()}
+        return replace(self, path=folder / "initial.kan", **present)
 
     def _load(self, rngs: nnx.Rngs) -> kann.Network:
         if self.path is None:
             raise ValueError("Give the network to fine-tune: model.path=FILE")
-        return kann.load(self.path, pca=self.pca, rngs=rngs)
+        return kann.load(self.path, pca=self.pca, norm_stats=self.norm_stats, rngs=rngs)
 
 
 def _source(examples: Examples, rows: np.ndarray | None = None) -> Source:

@@ -8,9 +8,11 @@ from functional_nn.training._kann import KannTask
 from functional_nn.training._run import Run
 
 
-def load_kann(path: str | Path, *, pca: str | Path | None = None) -> Run:
+def load_kann(
+    path: str | Path, *, pca: str | Path | None = None, norm_stats: str | Path | None = None
+) -> Run:
     """A KANN or rspamd model with a run's `predict`, which reads files of raw numbers."""
-    model = kann.load(path, pca=pca)
+    model = kann.load(path, pca=pca, norm_stats=norm_stats)
     # A file does not say how long its sequences are.
     task = KannTask(() if model.is_recurrent else model.input_shape)
     return Run(read_config(None), task, model, None, {})

@@ -1,6 +1,7 @@
 """`.kan` files on the command line and in configs."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -55,6 +56,23 @@ def test_fine_tuning_on_class_numbers_and_exporting(tmp_path, capsys):
     assert after < 0.8 * before
     assert run.evaluate(table)["loss"] == pytest.approx(float(after), rel=1e-4)
     assert_close(run.predict(table), tuned(x))
+    count = sum(leaf.size for leaf in tuned.variables.values())
+    assert re.search(rf"Network +{count}\b", printed(capsys, "summary", tmp_path / "run"))
+
+
+def test_a_run_keeps_and_exports_rspamds_normalisation(tmp_path):
+    x = np.random.default_rng(0).normal(5, 2, size=(20, 12)).astype(np.float32)
+    table = write_table(tmp_path / "data.tsv", np.c_[x, np.tile([-1, 1], 10)])
+    stats = tmp_path / "stats.json"
+    stats.write_text(json.dumps({"mode": "zscore", "mean": [5] * 12, "std": [2] * 12}))
+    settings = {"model.path": model_path("rspamd_symbols"), "model.norm_stats": stats}
+    settings |= {"data.path": table, "train.epochs": 0}
+    training.train("kann_finetune", settings, out=tmp_path / "run", quiet=True)
+    stats.unlink()
+    run, want = training.load(tmp_path / "run"), kann.load(settings["model.path"])((x - 5) / 2)
+    assert_close(run.predict(x), want)
+    files = training.export(run, tmp_path / "net.kan")
+    assert_close(kann.load(files["file"], norm_stats=files["norm_stats"])(x), want)
 
 
 def test_sequences_have_examples_first(tmp_path):

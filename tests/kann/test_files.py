@@ -1,6 +1,7 @@
 """The file format: round trips, rspamd's wrappings, and damaged files."""
 
 import contextlib
+import json
 import struct
 import subprocess
 import sys
@@ -77,6 +78,32 @@ def test_pca_from_an_array_a_file_or_a_bundle(tmp_path):
         kann.load(SYMBOLS, pca=PCA.T)
 
 
+ZSCORE = {"mode": "zscore", "mean": [0.5, -3] * 15, "std": [4, 12.5, 30] * 10}
+
+
+@pytest.mark.parametrize("stats", [ZSCORE, {"mode": "unit"}], ids=["zscore", "unit"])
+def test_features_are_normalised_before_the_projection(stats, tmp_path):
+    features = np.random.default_rng(1).normal(size=(4, 30))
+    features[0] = 0  # rspamd leaves a vector without length as it is.
+    if stats is ZSCORE:
+        normalised = (features - stats["mean"]) / stats["std"]
+    else:
+        normalised = features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-9)
+    want = kann.load(SYMBOLS)(normalised @ PCA.T)
+    model = kann.load(bundle(norm_stats=stats))
+    paths = {name: tmp_path / name for name in ("pca", "norm_stats")}
+    with pytest.raises(ValueError, match="Pass norm_stats="):
+        kann.save(model, tmp_path / "ann", pca=paths["pca"])
+    kann.save(model, tmp_path / "ann", **paths)
+    assert json.loads(paths["norm_stats"].read_text()) == stats
+    for each in (
+        model,
+        kann.load(tmp_path / "ann", **paths),
+        kann.load(SYMBOLS, pca=PCA, norm_stats=stats),
+    ):
+        assert_close(each(features), want)
+
+
 # In this file node 0 starts at byte 8, node 1 (a weight) at 30, and node 2 (cmul) at 52.
 DAMAGED = {
     "starts with b''": b"",
@@ -105,6 +132,9 @@ DAMAGED = {
     "whole rspamd bundle": bundle()[:-9],
     "not an rspamd bundle": bundle(magic="RNM2"),
     "version 2": bundle(version=2),
+    "norm_stats.*'minmax'": bundle(norm_stats={"mode": "minmax"}),
+    "std must be positive": bundle(norm_stats=ZSCORE | {"std": [0] * 30}),
+    "describes 30 features, but the model takes 12": bundle(norm_stats=ZSCORE, pca_data=None),
     "PCA data": bundle(pca_data=struct.pack("<4i", 2, 2**30, 2**15, 2**15)),
 }
 
@@ -146,7 +176,7 @@ def fuzz(rounds, traces):
     """A mutant gets a `FormatError`, or it saves back whole and has the inferred shapes."""
     rng = np.random.default_rng(0)
     plain = [model_path(name).read_bytes() for name in MODELS]
-    wrapped = [bundle(), zstandard.compress(bundle()), zstandard.compress(MLP)]
+    wrapped = [bundle(norm_stats=ZSCORE), zstandard.compress(bundle()), zstandard.compress(MLP)]
     refused = 0
     for _ in range(rounds):
         original = plain[rng.integers(len(plain))]
