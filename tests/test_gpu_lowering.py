@@ -69,7 +69,7 @@ def test_operators(family):
 
 
 def test_every_model_is_listed():
-    assert set(MODELS) == {name for name in models.__all__ if name[0].isupper()}
+    assert set(MODELS) == {name for name in models.__all__ if name[0].isupper()} - {"Stationary"}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,13 +1,17 @@
 """Groups examples by length, so that little is padded and few shapes are compiled."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
-from functional_nn.data._source import Source
+from functional_nn.data._source import Slot, Source
 
 # A batch holds as many tokens as ``batch_size`` examples of this length.
 NOMINAL_LENGTH = 16
+# When predicting:
+_BATCH_TOKENS = 2**11
+_SPARE_TOKENS = 2**16  # So much padding takes about as long as compiling one.
 
 
 class BucketedSource(Source):
@@ -20,7 +24,7 @@ class BucketedSource(Source):
     """
 
     def __init__(self, lengths: Sequence[int], buckets: int | None) -> None:
-        sizes = np.array(lengths, np.int64)
+        self._lengths = sizes = np.array(lengths, np.int64)
         widths = choose_widths(sizes, buckets) if buckets else NOMINAL_LENGTH << np.arange(32)
         self._widths = widths[np.searchsorted(widths, sizes)]
 
@@ -32,6 +36,26 @@ class BucketedSource(Source):
 
     def rows_per_batch(self, bucket: int, batch_size: int) -> int:
         return max(batch_size * NOMINAL_LENGTH // bucket, 1)
+
+    def plan_prediction(self, most_rows: int) -> list[Slot]:
+        """Batches for a single pass, which has no time to repay compiling many programs.
+
+        A bucket joins the next wider one if that pads little. Each batch holds examples of nearly
+        one length, so that a loop over them ends at about the same time for all.
+        """
+        order = np.argsort(self._lengths, kind="stable")
+        widths, counts = np.unique(self._widths, return_counts=True)
+        slots, start, padding = [], 0, 0
+        ends = np.cumsum(counts).tolist()
+        for width, wider, end in zip_longest(widths.tolist(), widths[1:].tolist(), ends):
+            if wider and (padding := padding + (end - start) * (wider - width)) < _SPARE_TOKENS:
+                continue
+            # A few examples are padded to a power of two, not to a whole batch.
+            size = min(most_rows, _BATCH_TOKENS // width or 1, 1 << (end - start - 1).bit_length())
+            for first in range(start, end, size):
+                slots.append(Slot(order[first : min(first + size, end)], size, width, None))
+            start, padding = end, 0
+        return slots
 
 
 def choose_widths(lengths: np.ndarray, count: int) -> np.ndarray:

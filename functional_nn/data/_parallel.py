@@ -1,5 +1,6 @@
 """Parallel text: two files in which the same line holds a sentence and its translation."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from functional_nn.data._vocabulary import Subwords
 
 # Attention takes time and memory that grow with the square of the length.
 MAX_SUBWORDS = 1024
+
+# Brackets, marks that end a word, and the last full stop; but not the ";" of "&quot;", or "...".
+_PUNCTUATION = re.compile(r"&\w+;|([()!?]|[,:;](?!\S)|(?<!\.)\.$)")
 
 _MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/tok/"
 _MULTI30K_CHECKSUMS = {
@@ -32,6 +36,14 @@ class Sentence(NamedTuple):
     text: str
     file: str
     line: int
+
+    def conformed(self, *, lower: bool, tokenize: bool) -> "Sentence":
+        """As it would stand in a corpus that is in lower case, or has its punctuation split off."""
+        text = self.text
+        if tokenize:
+            spaced = _PUNCTUATION.sub(lambda match: f" {match[1]} " if match[1] else match[0], text)
+            text = " ".join(spaced.split())
+        return self._replace(text=text.lower() if lower else text)
 
 
 Pair = tuple[Sentence, Sentence]
@@ -113,6 +125,10 @@ class SentenceSource(BucketedSource):
         self._encoded = {name: _encode(subwords, side) for name, side in sides.items()}
         examples = zip(*self._encoded.values(), strict=True)
         super().__init__([max(map(len, example)) for example in examples], buckets)
+
+    def lengths(self, side: str) -> np.ndarray:
+        """Each sentence's number of subwords."""
+        return np.array([len(pieces) for pieces in self._encoded[side]])
 
     def load(self, rows: np.ndarray, bucket: int, draws: np.ndarray | None) -> Batch:
         return {

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -38,6 +38,9 @@ class Tree:
         self.left.append(left)
         self.right.append(right)
         return len(self.words) - 1
+
+    def unlabelled(self) -> "Tree":
+        return replace(self, labels=[UNLABELLED] * len(self.labels))
 
 
 def parse_trees(text: str, name: str) -> list[Tree]:

@@ -1,7 +1,7 @@
 """Ready networks."""
 
 from functional_nn.models._autoencoder import VAE, Autoencoder
-from functional_nn.models._beam_search import beam_search
+from functional_nn.models._beam_search import Stationary, beam_search
 from functional_nn.models._character_rnn import CharacterRNN, sample_symbols
 from functional_nn.models._cnn import CNN
 from functional_nn.models._gru_translator import GRUTranslator
@@ -21,6 +21,7 @@ __all__ = [
     "GRUTranslator",
     "ResNet",
     "SqueezeNet",
+    "Stationary",
     "Transformer",
     "TreeLSTM",
     "beam_search",

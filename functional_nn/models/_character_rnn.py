@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from functional_nn import layers
 
+BLANK = -1
+
 
 class CharacterRNN(nnx.Module):
     """Embedding, stacked recurrent layers, and a dense layer that predicts the next symbol.
@@ -88,18 +90,35 @@ def sample_symbols(
         temperature: Divides the logits. Zero takes the likeliest symbol.
         banned: A symbol that is never drawn.
     """
+    blanks = jnp.full(len(keys), BLANK, prompt.dtype)
+    symbols = jnp.concatenate([prompt[1:], blanks])
+    keys = jnp.concatenate([jax.random.split(jax.random.key(0), len(prompt) - 1), keys])
+    start = prompt[0], model.initial_state(1)
+    return fill_blanks(model, start, symbols, keys, temperature, banned)[1][len(prompt) - 1 :]
 
-    def read(state: Any, symbol: Array) -> tuple[Any, None]:
-        return model.step(symbol[None], state)[1], None
 
-    def write(carry: tuple[Array, Any], key: Array) -> tuple[tuple[Array, Any], Array]:
-        logits, state = model.step(*carry)
-        if banned is not None:
-            logits = logits.at[:, banned].set(-jnp.inf)
-        # Scaling the noise instead of the logits needs no special case at zero.
-        noise = temperature * jax.random.gumbel(key, logits.shape)
-        symbol = jnp.argmax(logits + noise, -1).astype(prompt.dtype)
-        return (symbol, state), symbol[0]
+def fill_blanks(
+    model: Any,
+    before: tuple[Array, Any],
+    symbols: Array,
+    keys: Array,
+    temperature: Array | float,
+    banned: int | None,
+) -> tuple[tuple[Array, Any], Array]:
+    """Reads ``symbols``, drawing each that is ``BLANK``. Returns the next ``before``, and them all.
 
-    state, _ = lax.scan(read, model.initial_state(1), prompt[:-1])
-    return lax.scan(write, (prompt[-1:], state), keys)[1]
+    ``before`` is the symbol that they follow, and the model's state before that one.
+    """
+    shape = jax.eval_shape(model.step, before[0][None], before[1])[0].shape[1:]
+    # Scaling the noise instead of the logits needs no special case at zero.
+    noise = temperature * jax.vmap(lambda key: jax.random.gumbel(key, shape))(keys)
+    if banned is not None:
+        noise = noise.at[:, banned].set(-jnp.inf)
+
+    def advance(carry: tuple[Array, Any], now: tuple[Array, Array]) -> tuple[Any, Array]:
+        (logits,), state = model.step(carry[0][None], carry[1])
+        given, noise = now
+        symbol = jnp.where(given == BLANK, jnp.argmax(logits + noise).astype(given.dtype), given)
+        return (symbol, state), symbol
+
+    return lax.scan(advance, before, (symbols, noise))

@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from fnn_kernels import beams
 from jax import Array
 
 from functional_nn import layers
-from functional_nn.models._beam_search import DecoderStep
+from functional_nn.models._beam_search import DecoderStep, Stationary
+from functional_nn.ops._checks import in_range, nan_unless
 
 
 class Transformer(nnx.Module):
@@ -67,16 +69,21 @@ class Transformer(nnx.Module):
         memory, mask = self._encode(source)
         sources = [layer.source_attention.project(memory) for layer in self.decoder]
 
-        def step(tokens: Array, position: Array, caches: Any) -> tuple[Array, Any]:
+        def step(tokens: Array, position: Array, cache: Any) -> tuple[Array, Any]:
+            pasts, origins = cache
+            origins = origins.at[:, :, position].set(jnp.arange(tokens.shape[1], dtype=jnp.int32))
             # The beam stands where time does in training, so the source is not copied for it.
-            x, new_caches = self._embed(tokens, position), []
-            for layer, keys_and_values, cache in zip(self.decoder, sources, caches, strict=True):
-                x, cache = layer.extend(x, cache, position)
+            x, new_pasts = self._embed(tokens, position), []
+            x = nan_unless(in_range(position, max_length), x)
+            for layer, keys_and_values, past in zip(self.decoder, sources, pasts, strict=True):
+                x, arrays = layer.extend(x, past.arrays, origins, position)
                 x = layer.feed_forward(layer.read(x, keys_and_values, mask))
-                new_caches.append(cache)
-            return self.embed.attend(self.decoder_norm(x)), new_caches
+                new_pasts.append(Stationary(arrays))
+            return self.embed.attend(self.decoder_norm(x)), (new_pasts, origins)
 
-        return step, [each.attention.empty_cache(len(source), max_length) for each in self.decoder]
+        batch = source.shape[0]
+        pasts = [Stationary(each.attention.empty_cache(batch, max_length)) for each in self.decoder]
+        return step, (pasts, jnp.zeros((batch, max_length), jnp.int32))
 
     def _embed(self, tokens: Array, positions: Array) -> Array:
         x = self.embed(tokens) * self.features**0.5
@@ -115,15 +122,18 @@ class _Layer(nnx.Module):
         self.narrow = layers.Dense(inner, features, rngs=rngs)
         self.dropout = layers.Dropout(dropout, rngs=rngs)
 
-    def extend(self, x: Array, cache: Any, position: Array) -> tuple[Array, Any]:
+    def extend(self, x: Array, past: Any, origins: Array, position: Array) -> tuple[Array, Any]:
         """Self-attention for the newest token of each hypothesis, ``[batch, beam, features]``."""
-        y, cache = self.attention.step(
-            self.attention_norm(x).reshape(-1, 1, x.shape[-1]),
-            jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), cache),
-            position,
+        attention, normalized = self.attention, self.attention_norm(x)
+        past = tuple(
+            jax.lax.dynamic_update_index_in_dim(old, new.astype(old.dtype), position, 2)
+            for old, new in zip(past, attention.project(normalized), strict=True)
         )
-        cache = jax.tree.map(lambda leaf: leaf.reshape(x.shape[:2] + leaf.shape[1:]), cache)
-        return x + y.reshape(x.shape), cache
+        query = attention.query(normalized).reshape(*x.shape[:2], attention.heads, attention.depth)
+        lengths = jnp.full(x.shape[0], jnp.minimum(position + 1, origins.shape[2]), jnp.int32)
+        return x + attention.out(
+            beams.attend(query, *past, origins, lengths).reshape(x.shape)
+        ), past
 
     def read(self, x: Array, keys_and_values: Any, mask: Array) -> Array:
         attended = self.source_attention.attend(self.source_norm(x), keys_and_values, mask=mask)

@@ -31,8 +31,8 @@ class FlatModel:
         self._tree: Any = jax.tree.structure(state)
         self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
         self.names = list(leaves)
-        self.parameter_names = list(_named(nnx.state(model, nnx.Param)))
-        self.has_batch_statistics = bool(nnx.state(model, nnx.BatchStat))
+        self.parameter_names = list(_named(nnx.filter_state(state, nnx.Param)))
+        self.has_batch_statistics = bool(nnx.filter_state(state, nnx.BatchStat))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FlatModel) and (self._graph, self._tree) == (

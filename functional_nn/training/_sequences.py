@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from functional_nn import ops
-from functional_nn.data import Batch, Source, plan_epoch, split_rows
+from functional_nn._progress import track
+from functional_nn.data import Batch, split_rows
+from functional_nn.data._bucketing import BucketedSource
 from functional_nn.training._task import DataConfig, Fraction, Measure, Positive
 
 Example = TypeVar("Example")
-
-_PREDICTION_BATCH_SIZE = 64
 
 
 class ExampleFiles(DataConfig, frozen=True):
@@ -67,12 +67,12 @@ def token_accuracy(logits: Array, labels: Array, ignored: int) -> Measure:
     return ((logits.argmax(-1) == labels) & counted).sum(1), counted.sum(1)
 
 
-def map_examples(function: Callable[[Batch], Array], source: Source) -> list[np.ndarray]:
+def map_examples(
+    function: Callable[[Batch], Array], source: BucketedSource, most_rows: int, doing: str
+) -> list[np.ndarray]:
     """The rows of ``function(batch)``, in the order of ``source``."""
     results: dict[int, np.ndarray] = {}
-    for slot in plan_epoch(source, _PREDICTION_BATCH_SIZE):
-        # A few examples are padded to a power of two, not to a whole batch.
-        slot = slot._replace(size=min(slot.size, 1 << (len(source) - 1).bit_length()))
+    for slot in track(source.plan_prediction(most_rows), doing):
         outputs = np.asarray(function(slot.load(source)))
         results.update(zip(slot.rows.tolist(), outputs, strict=False))
     return [results[row] for row in range(len(source))]

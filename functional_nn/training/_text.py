@@ -1,9 +1,8 @@
 """Character-level language modelling."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -15,17 +14,20 @@ from flax import nnx
 from jax import Array
 
 from functional_nn._atomic import write_atomically
+from functional_nn._progress import track
 from functional_nn.data import Source, Splits, read_text
 from functional_nn.data._characters import TextWindows, fetch_shakespeare
 from functional_nn.data._vocabulary import NO_LABEL, Vocabulary
-from functional_nn.models import CharacterRNN, sample_symbols
+from functional_nn.models import CharacterRNN
+from functional_nn.models._character_rnn import BLANK, fill_blanks
+from functional_nn.training._flat import jit_model
 from functional_nn.training._sequences import check_has_data, token_accuracy, token_loss
 from functional_nn.training._task import DataConfig, Fraction, Measure, ModelConfig, Positive, Task
 
 # Each window starts from the initial state, so longer ones come closer to reading the text whole.
 _EVALUATION_JOIN = 8
-
-_sample = nnx.jit(partial(sample_symbols, banned=Vocabulary.UNKNOWN))
+# Text is written in pieces of one length, so that one program serves every prompt and length.
+_PIECE = 256
 
 
 class NextCharacter(Task, frozen=True, tag="text"):
@@ -71,22 +73,18 @@ class NextCharacter(Task, frozen=True, tag="text"):
     def predict(
         self, model: Any, *inputs: Any, length: int = 1000, temperature: float = 0.8, seed: int = 0
     ) -> str:
-        """The prompt, which is text or a file of it, and ``length`` more characters."""
+        """The prompt, which is text or the `Path` of a file of it, and ``length`` more characters."""
         if length < 0 or not 0 <= temperature < math.inf:
             raise ValueError(f"length={length} and temperature={temperature} must be 0 or more.")
         if not hasattr(model, "step"):
             raise TypeError(
                 "To sample text, a model needs initial_state(batch) and step(x, state)."
             )
-        prompt = " ".join(
-            read_text(Path(each)) if isinstance(each, Path) or os.path.isfile(each) else each
-            for each in inputs
-        )
+        prompt = " ".join(read_text(each) if isinstance(each, Path) else each for each in inputs)
         if unknown := set(prompt) - set(self.alphabet):
             raise ValueError(f"The prompt has {min(unknown)!r}, which the training text did not.")
         opening = prompt or ("\n" if "\n" in self.alphabet else self.alphabet[0])
-        keys = jax.random.split(jax.random.key(seed), length)
-        symbols = _sample(model, self.vocabulary.encode(opening), keys, temperature)
+        symbols = _sample(model, self.vocabulary.encode(opening), length, temperature, seed)
         return prompt + "".join(self.vocabulary.decode(symbols.tolist()))
 
     def format(self, predictions: str) -> Iterable[str]:
@@ -94,6 +92,26 @@ class NextCharacter(Task, frozen=True, tag="text"):
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (jax.ShapeDtypeStruct((batch, self.window), jnp.int32),)
+
+
+def _sample(
+    model: Any, prompt: np.ndarray, length: int, temperature: float, seed: int
+) -> np.ndarray:
+    known = len(prompt) - 1
+    symbols = np.pad(prompt[1:], (0, length + -(known + length) % _PIECE), constant_values=BLANK)
+    fill, key = jit_model(_fill_piece, model), jax.random.key(seed)
+    before = prompt[0], jax.tree.map(np.asarray, model.initial_state(1))
+    for start in track(range(0, len(symbols), _PIECE), "Writing"):
+        piece = symbols[start : start + _PIECE]
+        before, piece[:] = fill(before, piece, key, start, np.float32(temperature))
+    return symbols[known : known + length]
+
+
+def _fill_piece(
+    model: Any, before: Any, symbols: Array, key: Array, start: Array, temperature: Array
+) -> tuple[Any, Array]:
+    keys = jax.random.split(jax.random.fold_in(key, start), _PIECE)
+    return fill_blanks(model, before, symbols, keys, temperature, Vocabulary.UNKNOWN)
 
 
 class TextData(DataConfig, frozen=True, tag="text"):

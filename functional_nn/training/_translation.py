@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,7 +14,7 @@ from flax import nnx
 from jax import Array
 
 from functional_nn._atomic import write_atomically
-from functional_nn.data import Batch, Source, Splits
+from functional_nn.data import Source, Splits
 from functional_nn.data._parallel import (
     Pair,
     Sentence,
@@ -26,6 +27,7 @@ from functional_nn.data._parallel import (
 )
 from functional_nn.data._vocabulary import Subwords, import_extra
 from functional_nn.models import GRUTranslator, Transformer, beam_search
+from functional_nn.training._flat import jit_model
 from functional_nn.training._sequences import (
     ExampleFiles,
     as_paths,
@@ -35,14 +37,24 @@ from functional_nn.training._sequences import (
 )
 from functional_nn.training._task import Fraction, Measure, ModelConfig, Positive, Task
 
+_HYPOTHESES = 160  # In a batch: enough to fill the matrix kernels, and few to wait for.
+_SPARE_LENGTH = 8
+
 
 class Translation(Task, frozen=True, tag="translation"):
-    """Predicts each target subword. A model maps ``source, previous`` to their logits."""
+    """Predicts each target subword. A model maps ``source, previous`` to their logits.
+
+    Attributes:
+        lower_case: Whether the sentences trained on had no capitals.
+        length_ratio: A translation has at most this many times its source's subwords, and a few.
+    """
 
     subword_model: bytes
     label_smoothing: float
     tokenized: bool
     beam_size: int
+    lower_case: bool = False
+    length_ratio: int = 2
 
     @cached_property
     def vocabulary(self) -> Subwords:
@@ -90,7 +102,7 @@ class Translation(Task, frozen=True, tag="translation"):
                 f"A translator is evaluated on two files, not {len(paths)}: "
                 "the sentences, then their translations."
             )
-        return self.source(read_parallel(*paths))
+        return self.source([(self._as_trained(a), b) for a, b in read_parallel(*paths)])
 
     def predict(
         self, model: Any, *inputs: Any, beam_size: int = 0, length_penalty: float = 1.0
@@ -101,45 +113,63 @@ class Translation(Task, frozen=True, tag="translation"):
         """
         if not hasattr(model, "start_decoding"):
             raise TypeError("To translate, a model needs start_decoding(source, max_length).")
+        if beam_size < 0:
+            raise ValueError(f"beam_size={beam_size} must be positive.")
         if not math.isfinite(length_penalty):
             raise ValueError(f"length_penalty={length_penalty} must be finite.")
         if paths := as_paths(inputs):
             sentences = [sentence for path in paths for sentence in read_sentences(path)]
         else:
             sentences = as_sentences(inputs[0], "the list of sentences")
+        sentences = list(map(self._as_trained, sentences))
         return self._translate(model, sentences, beam_size or self.beam_size, length_penalty)
+
+    def _as_trained(self, sentence: Sentence) -> Sentence:
+        return sentence.conformed(lower=self.lower_case, tokenize=self.tokenized)
 
     def _translate(
         self, model: Any, sentences: Sequence[Sentence], beam_size: int, length_penalty: float
     ) -> list[str]:
         # From the source alone, so that no reference's length can reach the search.
         filled = SentenceSource(self.vocabulary, source=[each for each in sentences if each.text])
+        search = jit_model(_Search(beam_size, self.length_ratio), model)
         pieces = map_examples(
-            lambda batch: _search(model, batch, beam_size, length_penalty), filled
+            lambda batch: search(batch["source"], np.float32(length_penalty)),
+            filled,
+            max(_HYPOTHESES // beam_size, 1),
+            "Translating",
         )
         found = map(self.vocabulary.decode, pieces)
         return [next(found) if sentence.text else "" for sentence in sentences]
 
 
-@nnx.jit(static_argnums=(2, 3))
-def _search(model: Any, batch: Batch, beam_size: int, length_penalty: float) -> Array:
-    source = jnp.asarray(batch["source"])
-    max_length = _longest_translation(source.shape[1])
-    step, cache = model.start_decoding(source, max_length)
-    return beam_search(
-        step,
-        cache,
-        _longest_translation((source != Subwords.PAD).sum(1)),
-        max_length=max_length,
-        start=Subwords.START,
-        end=Subwords.END,
-        beam_size=beam_size,
-        length_penalty=length_penalty,
-    ).tokens
+@dataclass(frozen=True)
+class _Search:
+    """Equal settings share their compiled programs."""
+
+    beam_size: int
+    length_ratio: int
+
+    def __call__(self, model: Any, source: Array, length_penalty: Array | float) -> Array:
+        max_length = self._limit(source.shape[1])
+        return beam_search(
+            *model.start_decoding(source, max_length),
+            self._limit((source != Subwords.PAD).sum(1)),
+            max_length=max_length,
+            start=Subwords.START,
+            end=Subwords.END,
+            beam_size=self.beam_size,
+            length_penalty=length_penalty,
+        ).tokens
+
+    def _limit(self, source_length: Any) -> Any:
+        return self.length_ratio * source_length + _SPARE_LENGTH
 
 
-def _longest_translation(source_length: Any) -> Any:
-    return 2 * source_length + 8
+def _length_ratio(pairs: SentenceSource) -> int:
+    """Room for all translations but the odd misaligned one, and never less than double."""
+    ratios = (pairs.lengths("target") - _SPARE_LENGTH) / pairs.lengths("source")
+    return max(math.ceil(np.quantile(ratios, 0.999)), 2)
 
 
 class ParallelData(ExampleFiles, frozen=True, tag="parallel"):
@@ -172,10 +202,11 @@ class ParallelData(ExampleFiles, frozen=True, tag="parallel"):
             self.label_smoothing,
             self.path is None if self.tokenized is None else self.tokenized,
             self.beam_size,
+            lower_case=all(source.text == source.text.lower() for source, _ in train),
         )
-        return task, Splits(
-            task.source(train, self.buckets), task.source(validation), task.source(test)
-        )
+        splits = task.source(train, self.buckets), task.source(validation), task.source(test)
+        ratio = _length_ratio(splits[0])
+        return saved or msgspec.structs.replace(task, length_ratio=ratio), Splits(*splits)
 
 
 class TransformerConfig(ModelConfig, frozen=True, tag="transformer"):

@@ -1,7 +1,7 @@
 """Classifying the nodes of trees."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -22,6 +22,7 @@ from functional_nn.data._trees import (
 )
 from functional_nn.data._vocabulary import NO_LABEL, Vocabulary
 from functional_nn.models import TreeLSTM
+from functional_nn.training._flat import jit_model
 from functional_nn.training._pictures import draw_confusion
 from functional_nn.training._sequences import (
     ExampleFiles,
@@ -32,6 +33,8 @@ from functional_nn.training._sequences import (
     token_loss,
 )
 from functional_nn.training._task import Fraction, Measure, ModelConfig, Positive, Task
+
+_PREDICTION_ROWS = 64
 
 
 class TreeLabelling(Task, frozen=True, tag="trees"):
@@ -86,10 +89,12 @@ class TreeLabelling(Task, frozen=True, tag="trees"):
     def predict(self, model: Any, *inputs: Any) -> list[str]:
         """The root's label for each tree in these files, or in one list of bracketed strings."""
         if paths := as_paths(inputs):
-            source = self.read(*paths)
+            trees = [tree for path in paths for tree in _read_trees(path)]
         else:
-            source = self.source(parse_trees("\n".join(inputs[0]), "the list of trees"))
-        roots = map_examples(partial(_root_logits, model), source)
+            trees = parse_trees("\n".join(inputs[0]), "the list of trees")
+        # A parser's own labels, such as NP, are not the run's, and are not needed.
+        source = self.source([tree.unlabelled() for tree in trees])
+        roots = map_examples(jit_model(_root_logits, model), source, _PREDICTION_ROWS, "Labelling")
         return [self.classes[np.argmax(logits)] for logits in roots]
 
 
@@ -101,7 +106,6 @@ def _at_root(x: Array, batch: Mapping[str, Array]) -> Array:
     return x[jnp.arange(len(x)), batch["root"]]
 
 
-@nnx.jit
 def _root_logits(model: Any, batch: Mapping[str, Array]) -> Array:
     return _at_root(_logits(model, batch), batch)
 

@@ -64,7 +64,7 @@ def narrowing_search(table, limit, beam_size):
     return ended
 
 
-@pytest.mark.parametrize(("beam_size", "penalty"), [(1, 0.0), (3, 1.0), (20, 0.6)])
+@pytest.mark.parametrize(("beam_size", "penalty"), [(1, 0.0), (3, 1.0), (20, 0.6), (20, -0.5)])
 def test_beam_search_matches_a_plain_search(beam_size, penalty):
     found = search_tables(beam_size, penalty)
     for table, limit, tokens, score in zip(TABLES, LIMITS.clip(0, LONGEST), *found, strict=True):
@@ -76,6 +76,19 @@ def test_beam_search_matches_a_plain_search(beam_size, penalty):
         best = max(scores, key=scores.get)
         assert tokens.tolist() == [*best] + [END] * (LONGEST - len(best))
         assert score == pytest.approx(scores[best], rel=1e-5)
+
+
+def test_the_search_stops_once_nothing_can_beat_the_best():
+    steps = []
+
+    def step(tokens, position, cache):
+        jax.debug.callback(steps.append, position)
+        chances = jnp.where(position == 0, jnp.array([0.9, 0.1]), jnp.array([0.0, 1.0]))
+        return jnp.broadcast_to(jnp.log(chances), (1, 2, 2)), cache
+
+    options = {"max_length": 9, "start": START, "end": END, "beam_size": 2}
+    found = jax.jit(lambda: models.beam_search(step, (), jnp.array([9]), **options))()
+    assert found.scores.tolist() == pytest.approx([np.log(0.9)]) and len(steps) == 1
 
 
 TRANSLATORS = {

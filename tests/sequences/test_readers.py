@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from functional_nn.data import parse_trees, plan_epoch, read_parallel
-from functional_nn.data._bucketing import choose_widths
+from functional_nn.data._bucketing import BucketedSource, choose_widths
 from functional_nn.data._characters import TextWindows
 from functional_nn.data._parallel import MAX_SUBWORDS, SentenceSource, as_sentences, find_parallel
 from functional_nn.data._trees import TreeSource, learn_words, list_classes
@@ -44,6 +44,35 @@ def test_training_windows_are_whole_and_start_anywhere():
     batch = source.load(rows, 0, np.random.default_rng(0).integers(2**63, size=len(rows)))
     np.testing.assert_array_equal(batch["targets"], batch["inputs"] + 1)
     assert set(batch["inputs"][:, 0]) == set(range(42))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shapes"),
+    [
+        ([], set()),
+        ([3, 40, 17], {(4, 64)}),
+        ([*range(1, 60)] * 10, {(32, 64)}),
+        ([9] * 5000 + [20] * 40 + [1000], {(32, 16), (2, 1024)}),
+    ],
+)
+def test_prediction_takes_each_example_once_in_few_shapes(lengths, shapes):
+    class Lengths(BucketedSource):
+        load = None
+
+    slots = Lengths(lengths, None).plan_prediction(32)
+    rows = [row for slot in slots for row in slot.rows]
+    assert sorted(rows) == list(range(len(lengths)))
+    assert [lengths[row] for row in rows] == sorted(lengths)
+    assert all(len(s.rows) <= s.size and lengths[s.rows[-1]] <= s.bucket for s in slots)
+    assert {(slot.size, slot.bucket) for slot in slots} == shapes
+
+
+def test_a_sentence_takes_the_form_of_a_lower_cased_and_tokenised_corpus():
+    want = "ein hund ( 1,5 m ) rennt , z.b. um 9:30 &quot; ... so &apos;s ."
+    for text in "Ein Hund (1,5 m) rennt, z.B. um 9:30 &quot; ... so &apos;s.", want:
+        (sentence,) = as_sentences([text], "text")
+        assert sentence.conformed(lower=True, tokenize=True).text == want
+        assert sentence.conformed(lower=False, tokenize=False) == sentence
 
 
 def test_rare_and_unseen_symbols_are_unknown():

@@ -23,7 +23,7 @@ def printed(capsys, *arguments):
 
 
 @pytest.mark.parametrize("cell", ["rnn", "gru", "lstm"])
-def test_character_models_learn_to_continue_a_text(cell, tmp_path, capsys):
+def test_character_models_learn_to_continue_a_text(cell, tmp_path, capsys, monkeypatch):
     (tmp_path / "text.txt").write_text("aäbä\n" * 400, encoding="utf-8")
     settings = {"model.hidden": 16, "model.embedding": 8, "model.depth": 1, "train.epochs": 15}
     run = train(
@@ -36,8 +36,14 @@ def test_character_models_learn_to_continue_a_text(cell, tmp_path, capsys):
     if cell == "gru":
         options = "--set", "length=7", "--set", "temperature=0"
         assert printed(capsys, "predict", run.folder, "\naä", *options) == "\naäbä\naäbä\n"
+        long = "aäbä\n" * 60  # The prompt and the sample both cross from one piece to the next.
+        assert run.predict(long, length=300, temperature=0) == long * 2
         with pytest.raises(ValueError, match="prompt has 'z'"):
             run.predict("az")
+        (tmp_path / "b").write_text("aä", encoding="utf-8")
+        monkeypatch.chdir(tmp_path)
+        assert run.predict("b", length=0) == "b"  # A string never opens a file.
+        assert printed(capsys, "predict", run.folder, "b", "--set", "length=0") == "aä\n"
 
 
 def test_tree_lstm_learns_negation(tmp_path, capsys):
@@ -53,7 +59,7 @@ def test_tree_lstm_learns_negation(tmp_path, capsys):
     steps = {"train.epochs": 12, "train.batch_size": 8}
     run = train("sst_tree_lstm", tmp_path, {"data.path": str(path), **sizes, **steps})
     assert run.result["test"]["root_accuracy"] == 1
-    path.write_text("(_ NOT (_ good))\n(_ good)\n(_ not (_ not bad))\n")
+    path.write_text("(_ NOT (_ good))\n(NP good)\n(_ not (_ not bad))\n")
     assert printed(capsys, "predict", run.folder, path).split() == ["0", "1", "0"]
 
 
@@ -78,9 +84,18 @@ def test_translators_learn_to_translate(name, sizes, tmp_path):
     assert run.result["test"]["bleu"] > 95
     assert run.result["test"]["loss"] < math.log(1.5)
     assert len((run.folder / "translations.txt").read_text().splitlines()) == 20
-    lines = ["vier eins  drei", "", "zwei drei eins vier"] * 10
+    lines = ["Vier eins  DREI", "", "zwei drei eins vier"] * 10
     assert run.predict(lines) == ["four one three", "", "two three one four"] * 10
     assert training.load(run.folder).task == run.task
+
+
+def test_a_language_that_needs_many_more_subwords_is_given_room(tmp_path):
+    pytest.importorskip("sentencepiece")
+    pytest.importorskip("sacrebleu")
+    (tmp_path / "all.de").write_text("Ja\n" * 30)
+    (tmp_path / "all.en").write_text(("yes " * 20 + "\n") * 30)
+    task, _ = training.read_config("multi30k_gru", {"data.path": tmp_path / "all"}).data.prepare(0)
+    assert (task.length_ratio, task.lower_case) == (7, False)  # 21 subwords fit in 7 * 2 + 8.
 
 
 def test_the_end_of_a_text_is_held_out_and_teaches_the_alphabet_nothing(tmp_path):
