@@ -19,19 +19,20 @@ _SHUTDOWN_SECONDS = 24 * 3600
 def joined(
     coordinator: str | None, processes: int | None, process: int | None, listen: str | None
 ) -> Iterator[None]:
-    """Runs the body as one process of several. What is None is left to JAX's cluster detection."""
+    """Runs the body as one process of several. JAX's cluster detection fills in their numbers."""
+    # Left to pick the addresses, JAX would listen on every interface, with no authentication.
+    host, _, port = (coordinator or "").rpartition(":")
+    if not host or not port.isdigit():
+        raise ValueError(
+            "Several processes need --coordinator HOST:PORT, where process 0 is to listen"
+            + (f", and {coordinator!r} is not one." if coordinator else ".")
+        )
     import jax
     from jaxlib import _jax
 
-    host = None
-    if coordinator:
-        host, _, port = coordinator.rpartition(":")
-        if not host or not port.isdigit():
-            raise ValueError(f"--coordinator {coordinator}: write HOST:PORT.")
-    # JAX would open the coordinator on every interface, and gloo on the host name's address.
-    if listen := listen or (host and _own_address_towards(host.strip("[]"))):
-        # No public setting reaches gloo's address.
-        _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=listen)
+    listen = listen or _own_address_towards(host.strip("[]"))
+    # No public setting reaches gloo's address.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=listen)
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
     jax.distributed.initialize(
         coordinator,
@@ -57,7 +58,6 @@ def joined(
 
 def _own_address_towards(host: str) -> str:
     """This machine's address on the network that leads to ``host``. Nothing is sent."""
-
     family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)

@@ -73,7 +73,7 @@ class NextCharacter(Task, frozen=True, tag="text"):
     def predict(
         self, model: Any, *inputs: Any, length: int = 1000, temperature: float = 0.8, seed: int = 0
     ) -> str:
-        """The prompt, which is text or the `Path` of a file of it, and ``length`` more characters."""
+        """The prompt, which is text or the `Path` of some, and ``length`` more characters."""
         if length < 0 or not 0 <= temperature < math.inf:
             raise ValueError(f"length={length} and temperature={temperature} must be 0 or more.")
         if not hasattr(model, "step"):

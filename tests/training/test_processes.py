@@ -13,16 +13,18 @@ import pytest
 from safetensors.numpy import load_file
 
 from functional_nn import training
+from functional_nn.cli import main
 from tests.training import generated
 
 ROOT = Path(__file__).parents[2]
 EPOCHS = 12
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
 
 
-def start(*arguments, devices=1):
+def start(*arguments, devices=1, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables}
     environment |= {"no_proxy": "127.0.0.1", "no_grpc_proxy": "127.0.0.1"}
     command = [sys.executable, "train.py", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -33,11 +35,13 @@ def start(*arguments, devices=1):
 def start_pair():
     started = []
 
-    def start_pair(*arguments):
+    def start_pair(*arguments, slurm=False):
         with socket.create_server(("127.0.0.1", 0)) as server:
             address = f"127.0.0.1:{server.getsockname()[1]}"
-        cluster = ("--coordinator", address, "--num-processes", 2, "--process-id")
-        started.extend(start(*arguments, *cluster, number) for number in range(2))
+        for number in "01":
+            numbers = ["--distributed"] if slurm else ["--num-processes", 2, "--process-id", number]
+            variables = SLURM | {"SLURM_PROCID": number, "SLURM_LOCALID": number} if slurm else {}
+            started.append(start(*arguments, "--coordinator", address, *numbers, **variables))
         return started[-2:]
 
     yield start_pair
@@ -81,6 +85,18 @@ def wait_for_checkpoint(folder, process):
         time.sleep(0.002)
 
 
+def listening_addresses(process):
+    """On Linux, the addresses that a process listens on, as /proc writes them."""
+    own = {os.path.realpath(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()}
+    rows = [
+        line.split()
+        for table in Path(f"/proc/{process.pid}/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    mine = (row for row in rows if f"/proc/{process.pid}/fd/socket:[{row[9]}]" in own)
+    return [row[1].partition(":")[0] for row in mine if row[3] == "0A"]
+
+
 def test_four_devices_continue_a_killed_run_to_the_single_device_loss(settings, alone, tmp_path):
     first = start(
         "table_mlp", *settings, "train.checkpoint_seconds=0", "threads=1", "--out", tmp_path
@@ -103,12 +119,21 @@ def test_two_processes_end_together_and_resume_to_the_same_loss(
     arguments = ("table_mlp", *settings, "--out", tmp_path)
     writer, other = start_pair(*arguments, "train.checkpoint_seconds=0")
     wait_for_checkpoint(tmp_path, writer)
+    if sys.platform == "linux":
+        addresses = listening_addresses(writer)
+        assert len(addresses) > 1 and all(each.endswith("0100007F") for each in addresses)
     other.kill()
     assert "Another process of this run has stopped" in finish(writer, 1, timeout=60)
-    writer, other = start_pair(*arguments, "--resume")
+    writer, other = start_pair(*arguments, "--resume", slurm=True)
     assert "Resuming after step" in finish(writer)
     assert "epoch" not in finish(other)
     assert_matches(tmp_path, alone, 2)
+
+
+def test_no_address_to_listen_on_is_ever_guessed(monkeypatch, capsys):
+    monkeypatch.setattr("jax.distributed.initialize", None)
+    assert main(["train", "--distributed"]) == 1
+    assert "need --coordinator HOST:PORT" in capsys.readouterr().err
 
 
 def test_help_does_not_import_jax():
