@@ -8,7 +8,7 @@ from pathlib import Path
 
 from functional_nn.cli import _commands as commands
 from functional_nn.cli._errors import EXPECTED_ERRORS, describe_error
-from functional_nn.cli._process import tune_allocator
+from functional_nn.cli._process import tune_process
 
 _TRAIN_EXAMPLES = """examples:
   fnn train table_mlp data.path=houses.csv data.target=price --out runs/houses
@@ -111,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     else:
         parser.print_help()
         return 0
-    tune_allocator()
+    tune_process()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For a config that names the user's own module.
     try:

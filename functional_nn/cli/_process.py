@@ -1,6 +1,8 @@
 """Process-wide settings, which the command line makes and the library never does."""
 
+import atexit
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -11,6 +13,15 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE_BYTES = 2**31
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def tune_process() -> None:
+    """Everything that the command line sets for speed."""
+    tune_allocator()
+    # Importing and tracing make many objects and little garbage, and exiting needs no collection.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def tune_allocator() -> None:

@@ -57,9 +57,14 @@ def without_missing(cells: pa.Array) -> pa.Array:
 
 
 def sample(cells: pa.Array) -> pa.Array:
-    """An even spread of the cells that are not null."""
-    cells = cells.drop_null()
-    return cells[:: max(1, len(cells) // _SAMPLE_CELLS)]
+    """An even spread of the cells that are not missing."""
+
+    def spread(cells: pa.Array) -> pa.Array:
+        return cells.take(np.arange(0, len(cells), max(1, len(cells) // _SAMPLE_CELLS)))
+
+    present = without_missing(spread(cells)).drop_null()
+    is_sparse = len(present) < min(len(cells), _SAMPLE_CELLS) // 10
+    return spread(without_missing(cells).drop_null()) if is_sparse else present
 
 
 def are_numbers(cells: pa.Array | Sequence[str]) -> np.ndarray:

@@ -19,10 +19,10 @@ from functional_nn.data._table import Table, listing
 
 # The rarer values of a text column share the all-zero code with values that training never saw.
 _MAX_CATEGORIES = 256
-_COUNTED_SPELLINGS = 10_000
+_COUNTED_ROWS, _COUNTED_SPELLINGS = 100_000, 10_000
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
 # Fewer rows than this may count up by chance.
-_MIN_COUNTED_ROWS = 20
+_MIN_SERIAL_ROWS = 20
 _YEARS = (1700, 2200)
 _Cycle = Literal["year", "week", "day"]
 _CYCLE_DAYS: dict[_Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
@@ -234,7 +234,7 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
     """Whether the numbers only name things: by the column's name, or since they count the rows."""
     if _IDENTIFIER.search(name):
         return np.array_equal(values, values.round(), equal_nan=True)
-    if len(values) < _MIN_COUNTED_ROWS or _YEARS[0] <= values[0] <= values[-1] <= _YEARS[1]:
+    if len(values) < _MIN_SERIAL_ROWS or _YEARS[0] <= values[0] <= values[-1] <= _YEARS[1]:
         return False
     steps = np.diff(values)
     return bool((steps >= 1).all() and (steps == 1).mean() > 0.5)  # Some rows may have gone.
@@ -251,7 +251,7 @@ def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
 
 def _cycles(days: np.ndarray) -> list[_Cycle]:
     """Those that the dates span twice, and in which they do not all fall at one place."""
-    span, offsets = np.ptp(days), days[:_COUNTED_SPELLINGS] - days[0]
+    span, offsets = np.ptp(days), days[:: max(1, len(days) // _COUNTED_ROWS)] - days[0]
     return [
         cycle
         for cycle, length in _CYCLE_DAYS.items()
@@ -260,8 +260,9 @@ def _cycles(days: np.ndarray) -> list[_Cycle]:
 
 
 def _learn_categories(table: Table, rows: np.ndarray, name: str) -> TextColumn | None:
-    spellings, codes = table.spellings(name)
-    uses = np.bincount(codes[rows], minlength=len(spellings))
+    # A category too rare to be met twice in this many rows has nothing to teach.
+    spellings, codes = table.spellings(name, rows[:: max(1, len(rows) // _COUNTED_ROWS)])
+    uses = np.bincount(codes)
     commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
     counts = Counter[str]()
     for cell, count in zip(spellings.take(commonest).to_pylist(), uses[commonest], strict=True):

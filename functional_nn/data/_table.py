@@ -90,18 +90,16 @@ class Table:
         """A column as days since 1970, and its order: see :func:`parse_dates`."""
         return parse_dates(self._values(name), day_first, partial(self.place, name))
 
-    def spellings(self, name: str) -> tuple[pa.Array, np.ndarray]:
-        """A column's different cells, and which of them each row has."""
-        return cells.distinct(self.columns[self._find(name)])
+    def spellings(self, name: str, rows: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
+        """The different cells in a column, or in these rows of it, and which each row has."""
+        column = self.columns[self._find(name)]
+        return cells.distinct(column if rows is None else column.take(rows))
 
     def _values(self, name: str) -> pa.Array:
-        position = self._find(name)
-        if position not in self._present:
-            self._present[position] = cells.without_missing(self.columns[position])
-        return self._present[position]
+        return cells.without_missing(self.columns[self._find(name)])
 
     def _mostly(self, test: Callable[[pa.Array], np.ndarray], name: str) -> bool:
-        spread = cells.sample(self._values(name))
+        spread = cells.sample(self.columns[self._find(name)])
         return bool(test(spread).sum() > _CLEAR_MAJORITY * len(spread))
 
     def _find(self, name: str) -> int:
@@ -121,10 +119,6 @@ class Table:
         for index, name in enumerate(self.names):
             positions.setdefault(name_key(name), []).append(index)
         return positions
-
-    @cached_property
-    def _present(self) -> dict[int, pa.Array]:
-        return {}
 
     @cached_property
     def _numbers(self) -> dict[str, np.ndarray]:

@@ -38,7 +38,7 @@ def run(settings, tmp_path_factory):
 @pytest.fixture
 def fnn(capsys, monkeypatch):
     """Runs a command in this process, and gives its status and output."""
-    monkeypatch.setattr(_main, "tune_allocator", lambda: None)
+    monkeypatch.setattr(_main, "tune_process", lambda: None)
     monkeypatch.setattr(_commands, "limit_cores", None)
 
     def call(*arguments):
