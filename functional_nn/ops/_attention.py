@@ -84,15 +84,17 @@ def dot_product_attention(
 
 @partial(differentiable, static=(0,))
 def _attention(options: _Options, *operands: Any) -> Array:
-    return kernels.output(*_with_mask_spelt_out(*operands), **options._asdict())
+    return _attention_fwd(options, *operands)[0]
 
 
 def _attention_fwd(options: _Options, *operands: Any) -> tuple[Array, tuple]:
-    return _attention(options, *operands), operands
+    arrays = _with_mask_spelt_out(*operands)
+    results = kernels.output(*arrays, **options._asdict())
+    return results[0], (*arrays, *results)
 
 
-def _attention_bwd(options: _Options, operands: tuple, dy: Array) -> tuple:
-    return *kernels.gradients(*_with_mask_spelt_out(*operands), dy, **options._asdict()), None, None
+def _attention_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple:
+    return *kernels.gradients(*residuals, dy, **options._asdict()), None, None
 
 
 _attention.defvjp(_attention_fwd, _attention_bwd)

@@ -5,9 +5,29 @@ from collections.abc import Callable
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import current_cpu
-from fnn_kernels.loops import Cover, Index, Ref, loop
+from fnn_kernels.loops import Cover, Index, Ref, chunks, loop
 
 _BAND_ROWS = 4
+
+
+def _copy_band(source_ref: Ref, top: Index, left: Index, band_ref: Ref, transposed: bool) -> None:
+    (depth, width), lanes = band_ref.shape, current_cpu().lanes
+    if not transposed:
+        band_ref[...] = source_ref[pl.ds(top, depth), pl.ds(left, width)]
+        return
+
+    @chunks(width, lanes)
+    def _(start: Index, size: int) -> None:
+        band_ref[:, pl.ds(start, size)] = source_ref[pl.ds(left + start, size), pl.ds(top, depth)].T
+
+
+def transpose(source_ref: Ref, target_ref: Ref) -> None:
+    """Fills ``target_ref`` from the top left of the transpose of ``source_ref``."""
+    bands = Cover(target_ref.shape[0], min(target_ref.shape[0], current_cpu().lanes))
+
+    @loop(bands.blocks)
+    def _(band: Index) -> None:
+        _copy_band(source_ref, bands.start(band), 0, target_ref.at[bands.part(band)], True)
 
 
 def pack_panels(
@@ -21,19 +41,13 @@ def pack_panels(
 
     With ``transposed``, the block and its corner are those of the source's transpose.
     """
-    (count, depth, width), lanes = packed_ref.shape, current_cpu().lanes
-    bands = Cover(depth, min(depth, lanes if transposed else _BAND_ROWS))
+    count, depth, _ = packed_ref.shape
+    bands = Cover(depth, min(depth, current_cpu().lanes if transposed else _BAND_ROWS))
 
     def copy(panel: Index, band: Index) -> None:
         top, left = corner(panel)
-        rows = pl.ds(top + bands.start(band), bands.size)
-        if not transposed:
-            packed_ref[panel, bands.part(band)] = source_ref[rows, pl.ds(left, width)]
-            return
-        for start in range(0, width, lanes):
-            size = min(lanes, width - start)
-            square = source_ref[pl.ds(left + start, size), rows]
-            packed_ref[panel, bands.part(band), start : start + size] = square.T
+        band_ref = packed_ref.at[panel, bands.part(band)]
+        _copy_band(source_ref, top + bands.start(band), left, band_ref, transposed)
 
     # The inner loop follows the source's memory.
     if transposed:

@@ -83,14 +83,20 @@ def sums_along(width: int, count: int, terms: Callable[[Part], Sequence[Array]])
     return _reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
 
 
-def peak_along(width: int, values: Callable[[Part], Array]) -> Array:
+def larger(x: Array, peak: Array) -> Array:
+    """The maximum in one instruction. A NaN that it skips still spoils a softmax's sum."""
+    return jnp.where(x > peak, x, peak)
+
+
+def finite_peak(peak: Array) -> Array:
     """What softmax subtracts from a row: its maximum, or 0 if that is ``-inf``."""
-
-    def larger(a: Array, b: Array) -> Array:
-        return jnp.where(a > b, a, b)  # One instruction. A NaN that it skips still spoils the sum.
-
-    (peak,) = _reduce_along(width, lambda part: [values(part)], [-jnp.inf], larger, jnp.max)
     return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def peak_along(width: int, values: Callable[[Part], Array]) -> Array:
+    """The ``finite_peak`` of a row."""
+    (peak,) = _reduce_along(width, lambda part: [values(part)], [-jnp.inf], larger, jnp.max)
+    return finite_peak(peak)
 
 
 def positions(part: Part) -> Array:

@@ -10,7 +10,7 @@ from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import Part, RowBlocks, along, is_large, peak_along, sums_along
+from fnn_kernels.rows import Part, RowBlocks, along, finite_peak, is_large, peak_along, sums_along
 
 
 def masked_logits(x: Array, mask: Array | None) -> Array:
@@ -20,8 +20,7 @@ def masked_logits(x: Array, mask: Array | None) -> Array:
 
 def peak_and_total(x: Array, axis: int) -> tuple[Array, Array]:
     """``max(x)`` and ``sum(exp(x - max(x)))``, or 0 and 1 where all of ``x`` is ``-inf``."""
-    peak = lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
-    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    peak = finite_peak(lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf)))
     return peak, at_least_one_term(jnp.exp(x - peak).sum(axis, keepdims=True))
 
 

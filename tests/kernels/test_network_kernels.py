@@ -101,6 +101,10 @@ CASES = {
         ops.dot_product_attention,
         heads(3, 1, 7, 16, 3, mask=booleans(2, 1, 7), dropout_rate=0.3, dropout_key=key()),
     ),
+    "attention-long": (
+        ops.dot_product_attention,
+        heads(1, 530, 211, 70, 9, causal=True, dropout_rate=0.3, dropout_key=key()),
+    ),
     "rnn-few": (ops.rnn, sequences(1, 2, 5, 77)),
     "rnn": (ops.rnn, sequences(1, 101, 6, 3)),
     "gru": (

@@ -4,6 +4,7 @@ Arrays:
     query, key, value: ``[batch, time, heads, depth]``.
     mask: int32, ``[batch, heads or 1, queries or 1, keys]``.
     starts, words, scale: a dropout mask for the ``[batch, heads, queries, keys]`` weights.
+    peak, total: ``[batch, heads, queries]``, what each softmax subtracts and then divides by.
 """
 
 from typing import Any
@@ -13,20 +14,22 @@ from jax import Array
 from fnn_kernels.attention import definition, kernels
 from fnn_kernels.dispatch import Operation
 
-_MOST_WEIGHTS = 2048 * 2048  # Each thread keeps scratch memory for one head's weights, whole.
+_LEAST_PRODUCTS = 64 * 1024
 
 
-def _fits(query: Array, key: Array, *others: Array | None, **options: Any) -> bool:
-    return key.size >= 8 * 1024 and query.shape[1] * key.shape[1] <= _MOST_WEIGHTS
+def _is_large(query: Array, key: Array, *others: Array | None, **options: Any) -> bool:
+    return key.size * max(query.shape[1], 8) >= _LEAST_PRODUCTS
 
 
 _OPERANDS = 0, 0, 0, 0, 0, None, None
-output = Operation("attention", definition.output, kernels.output, _OPERANDS, (0,), _fits)
+# (query, key, value, mask, starts, words, scale) -> y, peak, total.
+output = Operation("attention", definition.output, kernels.output, _OPERANDS, (0, 0, 0), _is_large)
+# Those operands, those results, and dy -> dquery, dkey, dvalue.
 gradients = Operation(
     "attention's gradients",
     definition.gradients,
     kernels.gradients,
-    (*_OPERANDS, 0),
+    (*_OPERANDS, 0, 0, 0, 0),
     (0, 0, 0),
-    _fits,
+    _is_large,
 )

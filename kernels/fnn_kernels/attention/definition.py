@@ -7,7 +7,7 @@ from jax import Array
 
 from fnn_kernels.dropout import dropout
 from fnn_kernels.precision import wide
-from fnn_kernels.softmax import logits_cotangent, masked_logits, probabilities
+from fnn_kernels.softmax import logits_cotangent, masked_logits, peak_and_total, probabilities
 
 
 def rows_in_use(mask: Array) -> tuple[Array, Array]:
@@ -18,7 +18,7 @@ def rows_in_use(mask: Array) -> tuple[Array, Array]:
     return (mask != 0).any(3), (mask != 0).any(2)
 
 
-def _weights(
+def _scores(
     query: Array, key: Array, value: Array, mask: Array | None, scale: float, causal: bool
 ) -> tuple[Array, Array, Array, Array]:
     q, k, v = wide(query), wide(key), wide(value)
@@ -28,7 +28,7 @@ def _weights(
     scores = masked_logits(scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
     if causal:
         scores = masked_logits(scores, jnp.tri(q.shape[1], k.shape[1], dtype=bool))
-    return q, k, v, probabilities(scores, -1)
+    return q, k, v, scores
 
 
 def _dropped(weights: Array, drop: tuple) -> Array:
@@ -40,16 +40,19 @@ def _dropped(weights: Array, drop: tuple) -> Array:
 
 def output(
     query: Array, key: Array, value: Array, mask: Array, *drop: Array, scale: float, causal: bool
-) -> Array:
-    *_, v, weights = _weights(query, key, value, mask, scale, causal)
-    return jnp.einsum("bhqk,bkhd->bqhd", _dropped(weights, drop), v).astype(value.dtype)
+) -> tuple[Array, Array, Array]:
+    *_, v, scores = _scores(query, key, value, mask, scale, causal)
+    peak, total = peak_and_total(scores, -1)
+    y = jnp.einsum("bhqk,bkhd->bqhd", _dropped(jnp.exp(scores - peak) / total, drop), v)
+    return y.astype(value.dtype), peak[..., 0], total[..., 0]
 
 
 def gradients(
     query: Array, key: Array, value: Array, mask: Array, *rest: Array, scale: float, causal: bool
 ) -> tuple[Array, ...]:
-    drop, dy = rest[:-1], wide(rest[-1])
-    q, k, v, weights = _weights(query, key, value, mask, scale, causal)
+    drop, dy = rest[:3], wide(rest[-1])  # What the output saved only spares the kernel some work.
+    q, k, v, scores = _scores(query, key, value, mask, scale, causal)
+    weights = probabilities(scores, -1)
     dweights = _dropped(jnp.einsum("bqhd,bkhd->bhqk", dy, v), drop)
     dscores = scale * logits_cotangent(weights, dweights, -1)
     results = (

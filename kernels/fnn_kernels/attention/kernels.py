@@ -1,206 +1,251 @@
-"""Attention as Pallas kernels. A grid step takes one head of one example, in scratch memory."""
+"""Attention as Pallas kernels, which never hold more than a few of the weights at a time."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from fnn_kernels.attention import few_queries
 from fnn_kernels.attention.definition import rows_in_use
+from fnn_kernels.attention.head import Head, Plan, lane_tile, multiply
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.dropout import masked
-from fnn_kernels.loops import Cover, Index, Ref, floats, loop
-from fnn_kernels.matmul import panels, product, tile_rows
-from fnn_kernels.rows import Part, along, padded, peak_along, positions, sums_along
-from fnn_kernels.softmax import at_least_one_term, masked_logits
+from fnn_kernels.copies import transpose
+from fnn_kernels.loops import Index, Ref, cdiv, divide, floats, fold, loop, minimum, round_up
+from fnn_kernels.matmul import tile_rows
+from fnn_kernels.rows import clear, finite_peak, larger, sums_along
+from fnn_kernels.softmax import at_least_one_term
+from fnn_kernels.sums import column_sums, count_parts
+
+_PART_QUERIES = 256  # The fewest that repay another copy of the keys and values.
+_GRADIENT_STEPS = 16  # With fewer heads in the batch, the gradients cut each into parts.
 
 
-class _Head(NamedTuple):
-    """The operands, as one grid step sees them."""
+def _scores(
+    head: Head, rows_ref: Ref, first: Index, count: Index, panel_ref: Ref, out_ref: Ref
+) -> None:
+    """Some rows of the keys or values, times a transposed panel."""
+    height = tile_rows(head.plan.width, head.key_ref.shape[1])
 
-    scale: float
-    causal: bool
-    example: Index
-    head: Index
-    query_ref: Ref
-    key_ref: Ref
-    value_ref: Ref
-    mask_ref: Ref
-    sees_ref: Ref
-    seen_ref: Ref
-    starts_ref: Ref
-    words_ref: Ref
-    gain_ref: Ref
+    def left(down: pl.Slice, k: Index) -> Array:
+        return rows_ref[pl.ds(first + down.start, height), k]
 
-    def of(self, ref: Ref) -> Ref:
-        """This head's ``[time, depth]`` part of an array."""
-        return ref.at[self.example, :, self.head]
-
-    def broadcast(self, ref: Ref, row: Index) -> tuple[Index, Index, Index]:
-        """The index into an array whose axes of heads and rows may have size 1."""
-        return self.example, self.head if ref.shape[1] > 1 else 0, row if ref.shape[2] > 1 else 0
-
-    def copy(self, source_ref: Ref, used_ref: Ref, copy_ref: Ref) -> Ref:
-        """Copies this head's rows of an operand, clearing those not in use."""
-        time, depth = self.of(source_ref).shape
-
-        @loop(time)
-        def _(row: Index) -> None:
-            @along(depth)
-            def _(part: Part) -> None:
-                x = self.of(source_ref)[row, part]
-                if used_ref is not None:
-                    x = jnp.where(used_ref[self.broadcast(used_ref, row)] != 0, x, 0)
-                copy_ref[row, part] = x
-
-        return copy_ref.at[:time, :depth]
-
-    def softmax(self, row: Index, weights_ref: Ref) -> Array:
-        """Turns a row of scores into exponentials, and returns what normalises them."""
-
-        def logits(part: Part) -> Array:
-            x = self.scale * weights_ref[row, part]
-            if self.mask_ref is not None:
-                x = masked_logits(x, self.mask_ref[*self.broadcast(self.mask_ref, row), part] != 0)
-            weights_ref[row, part] = x = masked_logits(
-                x, positions(part) <= row if self.causal else None
-            )
-            return x
-
-        def exponentials(part: Part) -> list[Array]:
-            weights_ref[row, part] = term = jnp.exp(weights_ref[row, part] - peak)
-            return [term]
-
-        keys = self.key_ref.shape[1]
-        peak = peak_along(keys, logits)
-        return 1 / at_least_one_term(sums_along(keys, 1, exponentials)[0])
-
-    def dropped(self, x: Array, row: Index, part: Part) -> Array:
-        if self.starts_ref is None:
-            return x
-        queries, keys = self.query_ref.shape[1], self.key_ref.shape[1]
-        before = (self.head * queries + row).astype(jnp.uint32) * keys
-        position = self.starts_ref[self.example] + before + positions(part).astype(jnp.uint32)
-        return masked(x, position, self.words_ref, self.gain_ref)
+    multiply(count, height, panel_ref.shape[0], left, panel_ref, out_ref)
 
 
-def _transpose(source_ref: Ref, copy_ref: Ref) -> Ref:
-    down, across = (Cover(size, min(size, current_cpu().lanes)) for size in source_ref.shape)
+def _gather(
+    rows_ref: Ref,
+    depth: int,
+    first: Index,
+    count: Index,
+    weights_ref: Ref,
+    sums_ref: Ref,
+    start: Callable[[Array], Array],
+) -> None:
+    """Adds some rows of the keys or values to a transposed panel, with each query's weights."""
+    height = tile_rows(weights_ref.shape[1], depth)
+    multiply(
+        depth,
+        height,
+        count,
+        lambda down, k: rows_ref[first + k, down],
+        weights_ref,
+        sums_ref,
+        start,
+    )
 
-    @loop(down.blocks)
-    def _(i: Index) -> None:
-        @loop(across.blocks)
-        def _(j: Index) -> None:
-            copy_ref[across.part(j), down.part(i)] = source_ref[down.part(i), across.part(j)].T
 
-    return copy_ref.at[: across.total, : down.total]
+def _spread(
+    head: Head, weights_ref: Ref, count: Index, rows_ref: Ref, depth: int, sums_ref: Ref
+) -> None:
+    """Adds a panel's rows to those of some keys, with each key's weights."""
+    height, width = lane_tile(depth, head.key_ref.shape[1])
+    queries = min(head.plan.width, head.query_ref.shape[1])
 
+    def left(down: pl.Slice, query: Index) -> Array:
+        return weights_ref[down, query]
 
-def _multiply(left_ref: Ref, right_ref: Ref, out_ref: Ref, *, transposed: bool = False) -> None:
-    """Stores ``left @ right``, or ``left.T @ right``."""
-    depth, columns = right_ref.shape[0], panels(right_ref.shape[1])
-    rows = Cover(out_ref.shape[0], tile_rows(columns.size, out_ref.shape[0]))
-
-    @loop(columns.blocks)
+    @loop(cdiv(depth, width))
     def _(panel: Index) -> None:
-        @loop(rows.blocks)
-        def _(tile: Index) -> None:
-            down, across = rows.part(tile), columns.part(panel)
-            out_ref[down, across] = product(
-                depth,
-                lambda k: left_ref[k, down] if transposed else left_ref[down, k],
-                lambda k: right_ref[k, across],
-                jnp.zeros((rows.size, columns.size)),
+        across = pl.ds(panel * width, width)
+        multiply(
+            count, height, queries, left, rows_ref.at[:, across], sums_ref.at[:, across], _kept
+        )
+
+
+def _kept(sums: Array) -> Array:
+    return sums
+
+
+def _store_panel(
+    head: Head, sums_ref: Ref, factor: Array | float, rows_ref: Ref, *where: Index
+) -> None:
+    *rows, target_ref = where
+    depth = round_up(target_ref.shape[1], current_cpu().lanes)
+
+    @loop(depth)
+    def _(row: Index) -> None:
+        sums_ref[row] *= factor
+
+    transpose(sums_ref, rows_ref.at[:, :depth])
+    head.store(rows_ref, *rows, target_ref)
+
+
+def _clear_rows(ref: Ref) -> None:
+    loop(ref.shape[0])(lambda row: clear(ref.at[row]))
+
+
+def _attention_kernel(plan: Plan, *refs: Ref) -> None:
+    head, (y_ref, peak_ref, total_ref, *scratch) = Head.split(plan, refs)
+    keys_ref, values_ref, rows_ref, queries_ref, sums_ref, strip_ref = scratch
+    queries_ref, value_depth = queries_ref.at[: head.key_ref.shape[3]], y_ref.shape[3]
+    head.copy_keys(keys_ref, values_ref)
+
+    @head.each_panel
+    def _(first: Index, queries: Index) -> None:
+        head.copy_panel(head.query_ref, first, queries, rows_ref, queries_ref, plan.scale)
+        _clear_rows(sums_ref.at[:value_depth])
+        keys = head.visible_keys(first)
+
+        def add_chunk(chunk: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (earlier_peak, total), top = carry, chunk * plan.chunk
+            count = minimum(plan.chunk, keys - top)
+
+            def raise_peak(row: Index, peak: Array) -> Array:
+                strip_ref[row] = scores = head.masked(strip_ref[row], top + row, first)
+                return larger(scores, peak)
+
+            def add_terms(pair: Index, total: Array) -> Array:
+                terms = jnp.exp(strip_ref[pl.ds(2 * pair, 2)] - origin)
+                for row, term in zip((2 * pair, 2 * pair + 1), terms, strict=True):
+                    strip_ref[row] = head.dropped(term, top + row, first)
+                return total + terms.sum(0)
+
+            _scores(head, keys_ref, top, count, queries_ref, strip_ref)
+            peak = fold(count, raise_peak, earlier_peak)
+            origin = finite_peak(peak)
+            shrink = jnp.exp(earlier_peak - origin)  # Moves the earlier sums to the new peak.
+            strip_ref[count] = nothing[0]  # Two rows at a time hide the exponential's latency.
+            total = total * shrink + fold(divide(count + 1, 2), add_terms, nothing[1])
+            _gather(values_ref, value_depth, top, count, strip_ref, sums_ref, lambda x: x * shrink)
+            return peak, total
+
+        nothing = jnp.full(plan.width, -jnp.inf, jnp.float32), jnp.zeros(plan.width)
+        peak, total = fold(divide(keys + (plan.chunk - 1), plan.chunk), add_chunk, nothing)
+        strip_ref[0], strip_ref[1] = finite_peak(peak), at_least_one_term(total)
+        _store_panel(head, sums_ref, 1 / strip_ref[1], rows_ref, first, queries, head.of(y_ref))
+
+        @loop(queries)
+        def _(query: Index) -> None:
+            for row, ref in enumerate((peak_ref, total_ref)):
+                ref[head.example, head.head, first + query] = strip_ref[row, query]
+
+
+def _attention_gradients_kernel(plan: Plan, *refs: Ref) -> None:
+    head, (y_ref, peak_ref, total_ref, dy_ref, dq_ref, dk_ref, dv_ref, *scratch) = Head.split(
+        plan, refs
+    )
+    keys_ref, values_ref, dkeys_ref, dvalues_ref, query_rows_ref, dy_rows_ref, *scratch = scratch
+    queries_ref, dys_ref, sums_ref, strip_ref, dstrip_ref = scratch
+    (all_keys, depth), value_depth = head.of(head.key_ref).shape, y_ref.shape[3]
+    queries_ref, dys_ref = queries_ref.at[:depth], dys_ref.at[:value_depth]
+    unit = plan.key_unit
+    head.copy_keys(keys_ref, values_ref)
+    _clear_rows(dkeys_ref.at[:all_keys, :depth])
+    _clear_rows(dvalues_ref.at[:all_keys, :value_depth])
+
+    @head.each_panel
+    def _(first: Index, queries: Index) -> None:
+        head.copy_panel(head.query_ref, first, queries, query_rows_ref, queries_ref, plan.scale)
+        head.copy_panel(dy_ref, first, queries, dy_rows_ref, dys_ref)
+        _clear_rows(sums_ref.at[:depth])
+        strip_ref[:3] = jnp.zeros((3, plan.width))
+
+        @loop(queries)
+        def _(query: Index) -> None:
+            place, outputs_ref = (head.example, head.head, first + query), head.of(y_ref)
+            strip_ref[0, query], strip_ref[1, query] = peak_ref[place], 1 / total_ref[place]
+            (strip_ref[2, query],) = sums_along(
+                value_depth,
+                1,
+                lambda part: [outputs_ref[first + query, part] * dy_rows_ref[query, part]],
             )
 
+        # `expected` is the mean of the weights' cotangents, under the weights.
+        peak, share, expected = (strip_ref[row] for row in range(3))
+        keys = head.visible_keys(first)
 
-def _scores(head: _Head, scratch: tuple[Ref, ...]) -> tuple[Ref, Ref, Ref, Ref]:
-    """Copies the operands to scratch memory, and multiplies the queries by the keys."""
-    q_ref, k_ref, v_ref, transposed_ref, weights_ref = scratch
-    q_ref = head.copy(head.query_ref, head.sees_ref, q_ref)
-    k_ref = head.copy(head.key_ref, head.seen_ref, k_ref)
-    v_ref = head.copy(head.value_ref, head.seen_ref, v_ref)
-    weights_ref = weights_ref.at[:, : k_ref.shape[0]]
-    _multiply(q_ref, _transpose(k_ref, transposed_ref), weights_ref)
-    return q_ref, k_ref, v_ref, weights_ref
+        @loop(divide(keys + (plan.chunk - 1), plan.chunk))
+        def _(chunk: Index) -> None:
+            top = chunk * plan.chunk
+            count = minimum(plan.chunk, keys - top)
+            padded = divide(count + (unit - 1), unit) * unit
+            _scores(head, keys_ref, top, padded, queries_ref, strip_ref)
+            _scores(head, values_ref, top, padded, dys_ref, dstrip_ref)
 
+            @loop(divide(padded, 2))
+            def _(pair: Index) -> None:
+                rows, both = (2 * pair, 2 * pair + 1), pl.ds(2 * pair, 2)
+                scores = jnp.stack([head.masked(strip_ref[row], top + row, first) for row in rows])
+                weights = jnp.exp(scores - peak) * share
+                strip_ref[both] = kept = jnp.stack(
+                    [
+                        head.dropped(x, top + row, first)
+                        for x, row in zip(weights, rows, strict=True)
+                    ]
+                )
+                through = jnp.where(kept == 0, 0, dstrip_ref[both]) * kept
+                dstrip_ref[both] = through - weights * expected
 
-_OPERANDS = 9  # The refs in a _Head.
+            _gather(keys_ref, depth, top, count, dstrip_ref, sums_ref, _kept)
+            rows = pl.ds(top, plan.chunk)
+            _spread(head, dstrip_ref, count, query_rows_ref, depth, dkeys_ref.at[rows])
+            _spread(head, strip_ref, count, dy_rows_ref, value_depth, dvalues_ref.at[rows])
 
+        _store_panel(head, sums_ref, plan.scale, dy_rows_ref, first, queries, head.of(dq_ref))
 
-def _attention_kernel(scale: float, causal: bool, *refs: Ref) -> None:
-    head = _Head(scale, causal, pl.program_id(0), pl.program_id(1), *refs[:_OPERANDS])
-    y_ref = refs[_OPERANDS]
-    v_ref, weights_ref = _scores(head, refs[_OPERANDS + 1 :])[2:]
-    queries, keys = weights_ref.shape
-
-    @loop(queries)
-    def _(row: Index) -> None:
-        share = head.softmax(row, weights_ref)
-
-        @along(keys)
-        def _(part: Part) -> None:
-            weights_ref[row, part] = head.dropped(weights_ref[row, part], row, part) * share
-
-    _multiply(weights_ref, v_ref, head.of(y_ref))
-
-
-def _attention_gradients_kernel(scale: float, causal: bool, *refs: Ref) -> None:
-    head = _Head(scale, causal, pl.program_id(0), pl.program_id(1), *refs[:_OPERANDS])
-    dy_ref, dq_ref, dk_ref, dv_ref, dy_copy_ref, dscores_ref, *scratch = refs[_OPERANDS:]
-    q_ref, k_ref, v_ref, weights_ref = _scores(head, tuple(scratch))
-    queries, keys = weights_ref.shape
-    dy_ref, dscores_ref = head.copy(dy_ref, None, dy_copy_ref), dscores_ref.at[:, :keys]
-    _multiply(dy_ref, _transpose(v_ref, scratch[3]), dscores_ref)
-
-    @loop(queries)
-    def _(row: Index) -> None:
-        share = head.softmax(row, weights_ref)
-
-        def weighted(part: Part) -> list[Array]:
-            kept = head.dropped(weights_ref[row, part], row, part)
-            dscores_ref[row, part] = term = jnp.where(kept == 0, 0, dscores_ref[row, part]) * kept
-            return [term]
-
-        expected = sums_along(keys, 1, weighted)[0] * share
-
-        @along(keys)
-        def _(part: Part) -> None:
-            term = weights_ref[row, part]
-            dscores_ref[row, part] = (dscores_ref[row, part] - term * expected) * (share * scale)
-            weights_ref[row, part] = head.dropped(term, row, part) * share
-
-    _multiply(dscores_ref, k_ref, head.of(dq_ref))
-    _multiply(dscores_ref, q_ref, head.of(dk_ref), transposed=True)
-    _multiply(weights_ref, dy_ref, head.of(dv_ref), transposed=True)
+    for sums_ref, target_ref in ((dkeys_ref, dk_ref), (dvalues_ref, dv_ref)):
+        head.store(sums_ref, 0, all_keys, head.of(target_ref.at[head.part]))
 
 
 def _call(
-    kernel: Callable[..., None], results: list, scratch: list, operands: tuple[Array, ...]
+    kernel: Callable[..., None],
+    plan: Plan,
+    results: list,
+    scratch: list,
+    operands: tuple[Array, ...],
 ) -> list[Array]:
     query, key, value, mask, *rest = operands
-    (batch, queries, heads, depth), (_, keys, _, value_depth) = query.shape, value.shape
-    used = (None, None) if mask is None else (x.astype(jnp.int32) for x in rows_in_use(mask))
-    shapes = (queries, depth), (keys, depth), (keys, value_depth)
-    shapes += (max(depth, value_depth), keys), (queries, keys)  # type: ignore[assignment]
-    return cpu_call(
-        kernel,
-        results,
-        grid=(batch, heads),
-        scratch_shapes=[padded(*shape) for shape in (*scratch, *shapes)],
-    )(query, key, value, mask, *used, *rest)
+    used = [None, None] if mask is None else [x.astype(jnp.int32) for x in rows_in_use(mask)]
+    if mask is not None:
+        spare = -mask.shape[2] % plan.width if mask.shape[2] > 1 else 0
+        mask = jnp.pad(mask.swapaxes(2, 3), [(0, 0)] * 3 + [(0, spare)])
+    grid = len(query), query.shape[2], plan.parts
+    call = cpu_call(partial(kernel, plan), results, grid=grid, scratch_shapes=scratch)
+    return call(query, key, value, mask, *used, *rest)
 
 
 def output(*operands: Array, scale: float, causal: bool) -> list[Array]:
     query, _, value = operands[:3]
-    results = [floats(*query.shape[:3], value.shape[3])]
-    return _call(partial(_attention_kernel, scale, causal), results, [], operands)
+    batch, queries, heads, _ = query.shape
+    results = [floats(batch, queries, heads, value.shape[3]), *[floats(batch, heads, queries)] * 2]
+    if queries <= few_queries.MOST:
+        return few_queries.output(results, operands, scale, causal)
+    parts = max(min(cdiv(4 * current_cpu().cores, batch * heads), queries // _PART_QUERIES), 1)
+    plan = Plan.of(query, value, scale, causal, parts)
+    return _call(_attention_kernel, plan, results, plan.scratch(2, 1, 2, 1), operands)
 
 
 def gradients(*operands: Array, scale: float, causal: bool) -> list[Array]:
-    query, _, value = operands[:3]
-    results = [floats(*x.shape) for x in operands[:3]]
-    scratch = [(query.shape[1], value.shape[3]), (query.shape[1], value.shape[1])]
-    return _call(partial(_attention_gradients_kernel, scale, causal), results, scratch, operands)
+    query, key, value = operands[:3]
+    batch, queries, heads, _ = query.shape
+    parts = count_parts(
+        min(_GRADIENT_STEPS // (batch * heads), queries // _PART_QUERIES), key.size // 16 + 1
+    )
+    plan = Plan.of(query, value, scale, causal, parts)
+    results = [floats(*query.shape), floats(parts, *key.shape), floats(parts, *value.shape)]
+    dquery, *by_part = _call(
+        _attention_gradients_kernel, plan, results, plan.scratch(4, 2, 3, 2), operands
+    )
+    return [dquery, *map(column_sums, by_part)]
