@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from functional_nn.data import Slot, Source
@@ -65,6 +66,24 @@ class Devices:
 
         jit = partial(jax.jit, static_argnums=2, donate_argnums=(0,) if donate else ())
         return jit(call) if self.count == 1 else jit(call, out_shardings=self._everywhere)
+
+    def sum_of_shares(self, function: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
+        """Runs ``function(parameters, state, batch)`` on each device's rows alone.
+
+        The first of its two results is summed over the devices, and the second must be the same on
+        all. Left to itself, XLA sums each array apart, and on a CPU each sum costs milliseconds.
+        """
+
+        def run(parameters: Any, state: Any, batch: dict[str, Any]) -> tuple[Any, Any]:
+            # Or else `grad` would sum each gradient over the devices itself.
+            parameters = jax.lax.pcast(parameters, "batch", to="varying")
+            parts, same = function(parameters, state, batch)
+            joined, separate = ravel_pytree(parts)
+            return separate(jax.lax.psum(joined, "batch")), same
+
+        whole, by_row = self._everywhere.spec, self._by_row.spec
+        mesh = self._by_row.mesh
+        return jax.shard_map(run, mesh=mesh, in_specs=(whole, whole, by_row), out_specs=whole)
 
     def share(self, content: bytes) -> bytes:
         """The writing process's ``content``, in every process. They need no common disk."""

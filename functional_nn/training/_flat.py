@@ -8,7 +8,20 @@ import jax
 import numpy as np
 from flax import nnx
 
+from functional_nn import models
+
 Arrays = dict[str, Any]
+
+# Given a share of a batch under `shard_map`, these draw what they would for the whole of it.
+_SPLITTABLE = (
+    models.MLP,
+    models.CNN,
+    models.Autoencoder,
+    models.CharacterRNN,
+    models.TreeLSTM,
+    models.GRUTranslator,
+    models.Transformer,
+)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -33,6 +46,7 @@ class FlatModel:
         self.names = list(leaves)
         self.parameter_names = list(_named(nnx.filter_state(state, nnx.Param)))
         self.has_batch_statistics = bool(nnx.filter_state(state, nnx.BatchStat))
+        self.can_split_batches = type(model) in _SPLITTABLE and not self.has_batch_statistics
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FlatModel) and (self._graph, self._tree) == (

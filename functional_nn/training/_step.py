@@ -1,6 +1,7 @@
 """The compiled training step and evaluation, and the state that they carry."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,6 +29,10 @@ def _sums(measures: Mapping[str, Measure], counts: Array) -> dict[str, Array]:
             raise ValueError(f"{name} has shape {pair[0].shape}, but needs one value per example.")
         sums[name] = jnp.stack([jnp.where(counts, x, 0).sum(dtype=float) for x in pair])
     return sums
+
+
+def _loss_count(sums: Mapping[str, Array]) -> Array:
+    return jnp.maximum(sums["loss"][1], 1)
 
 
 def _saved_name(path: tuple[Any, ...]) -> str:
@@ -100,19 +105,18 @@ class Stepper:
     def _update(self, leaves: list[Array], batch: dict[str, Array]) -> tuple[list[Array], Any]:
         state = jax.tree.unflatten(self._tree, leaves)
         weights = state["weights"]
-
-        def loss(parameters: Arrays) -> tuple[Array, Any]:
-            model = self._flat.model(weights | parameters, training=True)
-            sums = _sums(self._task.measure(model, batch, training=True), batch["counts"])
-            total, count = sums["loss"]
-            return total / jnp.maximum(count, 1), (self._flat.arrays(model), sums)
-
         parameters = {name: weights[name] for name in self._flat.parameter_names}
-        gradients, (weights, sums) = jax.grad(loss, has_aux=True)(parameters)
+        others = {name: array for name, array in weights.items() if name not in parameters}
+        if self._devices.count > 1 and self._flat.can_split_batches:
+            summed = self._devices.sum_of_shares(partial(self._gradients, of_mean=False))
+            (gradients, sums), others = summed(parameters, others, batch)
+            gradients = jax.tree.map(lambda x: x / _loss_count(sums), gradients)
+        else:
+            (gradients, sums), others = self._gradients(parameters, others, batch, of_mean=True)
         parameters, state["optimizer"] = optimizers.step(
             self._optimizer, gradients, state["optimizer"], parameters
         )
-        state["weights"] = weights | parameters
+        state["weights"] = others | parameters
         if self._average:
             steps = state["averaged_steps"] = state["averaged_steps"] + 1
             # A short memory at first, so that the random initial weights are soon forgotten.
@@ -125,6 +129,21 @@ class Stepper:
 
             state["average"] = jax.tree.map(blend, state["average"], state["weights"])
         return jax.tree.leaves(state), sums
+
+    def _gradients(
+        self, parameters: Arrays, others: Arrays, batch: dict[str, Array], *, of_mean: bool
+    ) -> tuple[tuple[Arrays, Any], Arrays]:
+        """The loss's gradients with the metric sums, and the state that is not a parameter."""
+
+        def loss(parameters: Arrays) -> tuple[Array, Any]:
+            model = self._flat.model(others | parameters, training=True)
+            sums = _sums(self._task.measure(model, batch, training=True), batch["counts"])
+            arrays, total = self._flat.arrays(model), sums["loss"][0]
+            updated = {name: arrays[name] for name in others}
+            return total / _loss_count(sums) if of_mean else total, (sums, updated)
+
+        gradients, (sums, updated) = jax.grad(loss, has_aux=True)(parameters)
+        return (gradients, sums), updated
 
 
 class Evaluator:

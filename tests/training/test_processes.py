@@ -130,6 +130,12 @@ def test_two_processes_end_together_and_resume_to_the_same_loss(
     assert_matches(tmp_path, alone, 2)
 
 
+def test_devices_that_sum_their_shares_take_the_step_of_the_whole_batch():
+    variables = {"JAX_NUM_CPU_DEVICES": "3", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, "-m", "tests.training.split_batches_script"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
+
+
 def test_no_address_to_listen_on_is_ever_guessed(monkeypatch, capsys):
     monkeypatch.setattr("jax.distributed.initialize", None)
     assert main(["train", "--distributed"]) == 1
