@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
 from functional_nn.ops._checks import as_indices, check_rank, in_range, nan_unless
@@ -52,6 +53,7 @@ class MultiHeadAttention(nnx.Module):
     ) -> None:
         if heads < 1 or features % heads:
             raise ValueError(f"MultiHeadAttention: heads={heads} must divide features={features}.")
+        check_rngs(self, rngs)
         self.heads, self.depth = heads, features // heads
         self.query, self.key, self.value, self.out = (
             Dense(

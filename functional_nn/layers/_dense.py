@@ -2,12 +2,13 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer
 from jax import Array
 from jax.typing import DTypeLike
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs, promoted
+from functional_nn.ops._named_activations import activation_function
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -42,6 +43,8 @@ class Dense(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
+        check_rngs(self, rngs)
+        activation_function("Dense", activation)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.dtype = activation, dtype
         self.kernel = nnx.Param(
@@ -50,6 +53,5 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
-        bias = None if self.bias is None else self.bias[...]
-        x, kernel, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-        return ops.dense(x, kernel, bias, activation=self.activation)
+        operands = promoted(self, self.dtype, x, self.kernel, self.bias)
+        return ops.dense(*operands, activation=self.activation)

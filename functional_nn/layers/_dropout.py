@@ -4,6 +4,7 @@ from flax import nnx
 from jax import Array
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs
 
 
 class Dropout(nnx.Module):
@@ -24,6 +25,7 @@ class Dropout(nnx.Module):
     def __init__(self, rate: float, *, rngs: nnx.Rngs) -> None:
         if not 0 <= rate <= 1:
             raise ValueError(f"Dropout: rate={rate} must be from 0 to 1.")
+        check_rngs(self, rngs)
         self.rate = rate
         self.deterministic = False
         self.rngs = rngs["dropout"].fork()

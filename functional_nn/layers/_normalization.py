@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
@@ -9,6 +10,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs, value
+from functional_nn.ops._named_activations import activation_function
 
 _ONES = nnx.initializers.ones_init()
 
@@ -35,8 +38,15 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
-        bias = None if self.bias is None else self.bias[...]
-        return ops.layer_norm(x, self.scale[...], bias, eps=self.eps)
+        return ops.layer_norm(x, value(self.scale), value(self.bias), eps=self.eps)
+
+
+@jax.jit
+def _blend(running: tuple[Array, ...], batch: tuple[Array, ...], share: float) -> tuple[Array, ...]:
+    def blend(old: Array, new: Array) -> Array:
+        return old + (share * (lax.stop_gradient(new) - old)).astype(old.dtype)
+
+    return jax.tree.map(blend, running, batch)
 
 
 class BatchNorm(nnx.Module):
@@ -72,6 +82,8 @@ class BatchNorm(nnx.Module):
     ) -> None:
         if not 0 <= momentum <= 1:
             raise ValueError(f"BatchNorm: momentum={momentum} must be from 0 to 1.")
+        check_rngs(self, rngs)
+        activation_function("BatchNorm", activation)
         self.activation, self.momentum, self.eps = activation, momentum, eps
         self.axis_name = axis_name
         self.use_running_average = False
@@ -81,20 +93,19 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(features, jnp.float32))
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
+        running = value(self.mean), value(self.var)
         y, statistics = ops.batch_norm(
             x,
-            self.scale[...],
-            self.bias[...],
-            statistics=(self.mean[...], self.var[...]) if self.use_running_average else None,
+            value(self.scale),
+            value(self.bias),
+            statistics=running if self.use_running_average else None,
             eps=self.eps,
             activation=self.activation,
             residual=residual,
             axis_name=self.axis_name,
         )
         if not self.use_running_average and 0 not in y.shape:
-            for running, batch in zip((self.mean, self.var), statistics, strict=True):
-                step = (1 - self.momentum) * (lax.stop_gradient(batch) - running[...])
-                running[...] += step.astype(running.dtype)
+            self.mean[...], self.var[...] = _blend(running, statistics, 1 - self.momentum)
         return y
 
     def set_view(self, use_running_average: bool | None = None) -> None:

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs, value
 
 State = Any
 """``[batch, hidden]``, or for an LSTM a pair ``(hidden, cell)`` of that shape."""
@@ -38,6 +39,7 @@ class _Recurrent(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
+        check_rngs(self, rngs)
         self.in_features, self.hidden_features, self.reverse = in_features, hidden_features, reverse
 
         def kernel(init: Initializer, rows: int) -> nnx.Param:
@@ -46,8 +48,8 @@ class _Recurrent(nnx.Module):
             blocks = [init(rngs.params(), shape, jnp.float32) for _ in range(self.gates)]
             return nnx.Param(jnp.concatenate(blocks, -1).astype(param_dtype))
 
-        def optional(wanted: bool, value: Array) -> nnx.Param | None:
-            return nnx.Param(value) if wanted else nnx.data(None)
+        def optional(wanted: bool, initial: Array) -> nnx.Param | None:
+            return nnx.Param(initial) if wanted else nnx.data(None)
 
         width = self.gates * hidden_features
         self.input_kernel = kernel(kernel_init, in_features)
@@ -65,13 +67,13 @@ class _Recurrent(nnx.Module):
         scales = self.input_scale, self.hidden_scale
         return type(self).operator(
             x,
-            self.input_kernel[...],
-            self.hidden_kernel[...],
-            self.bias[...],
+            value(self.input_kernel),
+            value(self.hidden_kernel),
+            value(self.bias),
             state=self._start() if state is None and self.start is not None else state,
             lengths=lengths,
             reverse=self.reverse,
-            norm_scales=tuple(scale[...] for scale in scales if scale is not None) or None,
+            norm_scales=tuple(value(scale) for scale in scales if scale is not None) or None,
             **self._own_arguments(),
         )
 
@@ -140,7 +142,7 @@ class GRU(_Recurrent):
         self.hidden_bias = nnx.Param(zeros) if use_hidden_bias else nnx.data(None)
 
     def _own_arguments(self) -> dict[str, Any]:
-        return {} if self.hidden_bias is None else {"hidden_bias": self.hidden_bias[...]}
+        return {} if self.hidden_bias is None else {"hidden_bias": value(self.hidden_bias)}
 
 
 class LSTM(_Recurrent):

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from functional_nn.ops._checks import as_floating, check_rank, check_shape
 from functional_nn.ops._compiled import compiled
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._dropout import DropoutMask, dropout_mask
+from functional_nn.ops._dropout import DropoutMask, check_rate, dropout_mask
 from functional_nn.ops._elementwise import FLOATS, promote
 from functional_nn.ops._softmax import as_mask
 
@@ -77,7 +77,8 @@ def dot_product_attention(
         mask = as_mask(op, mask, (batch, heads, queries, keys))
         mask = jnp.expand_dims(mask, range(4 - mask.ndim)).astype(jnp.int32)
         mask = jnp.broadcast_to(mask, (batch, *mask.shape[1:3], keys))
-    drop = dropout_mask(op, dropout_key, dropout_rate) if dropout_rate else None  # type: ignore[arg-type]
+    check_rate(op, dropout_rate)
+    drop = dropout_mask(op, dropout_key, dropout_rate) if dropout_rate else None
     scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
     return _attention(_Options(scale, causal, implementation), query, key, value, mask, drop)
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from fnn_kernels.dispatch import Implementation
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_floating
+from functional_nn.ops._checks import as_floating, as_operand
+from functional_nn.ops._compiled import compiled
 from functional_nn.ops._differentiable import differentiable
 
 
@@ -55,16 +56,23 @@ def dropout(
         >>> dropout(jnp.ones(3), jax.random.key(0), rate=1.0).tolist()
         [0.0, 0.0, 0.0]
     """
-    x = as_floating("dropout", x)
-    return _dropout(implementation, x, dropout_mask("dropout", key, rate))
+    check_rate("dropout", rate)
+    return _keyed_dropout(x, key, rate, implementation=implementation)
 
 
-def dropout_mask(op: str, key: Array, rate: ArrayLike) -> DropoutMask:
-    """Check a key and a rate, and turn them into a mask's scalars."""
-    if jnp.ndim(rate) or not (isinstance(rate, jax.core.Tracer) or 0 <= float(rate) <= 1):  # type: ignore[arg-type]
-        raise ValueError(f"{op}: the dropout rate must be one number from 0 to 1, not {rate}.")
-    check_key(op, key)
-    return _dropout_mask(key, rate)
+@partial(compiled, name="dropout")
+def _keyed_dropout(
+    x: ArrayLike, key: Array, rate: ArrayLike, *, implementation: Implementation
+) -> Array:
+    return _dropout(implementation, as_floating("dropout", x), dropout_mask("dropout", key, rate))
+
+
+def check_rate(op: str, rate: Any) -> None:
+    """Refuse a dropout rate that is not one number or, if it is known, not from 0 to 1."""
+    if not isinstance(rate, float) and as_operand(op, rate, "the dropout rate").ndim:
+        raise ValueError(f"{op}: the dropout rate must be one number, not {rate}.")
+    if not isinstance(rate, jax.core.Tracer) and not 0 <= rate <= 1:
+        raise ValueError(f"{op}: the dropout rate must be from 0 to 1, not {rate}.")
 
 
 def check_key(op: str, key: Array) -> None:
@@ -77,8 +85,10 @@ def check_key(op: str, key: Array) -> None:
         )
 
 
-@jax.jit
-def _dropout_mask(key: Array, rate: ArrayLike) -> DropoutMask:
+@partial(jax.jit, static_argnums=0)
+def dropout_mask(op: str, key: Array, rate: ArrayLike) -> DropoutMask:
+    """The scalars of the mask for a key and a rate."""
+    check_key(op, key)
     rate = lax.stop_gradient(jnp.asarray(rate, float))
     threshold = jnp.round(rate * 2**DRAW_BITS).astype(jnp.uint32)
     words = jnp.stack([*seeds_from(list(jax.random.key_data(key))), threshold])

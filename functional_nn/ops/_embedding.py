@@ -24,7 +24,7 @@ def embedding(
     Args:
         table: ``[count, features]``.
         indices: Integers of any shape.
-        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
+        implementation: ``"xla"`` or ``"pallas"`` for the gradient; by default, whichever suits.
 
     Returns:
         ``[*indices.shape, features]``.
@@ -38,7 +38,7 @@ def embedding(
     return _look_up(implementation, table, as_indices("embedding", indices, len(table)))
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
+@partial(jax.jit, static_argnums=0)
 def _look_up(implementation: Implementation, table: Array, indices: Array) -> Array:
     uses = jnp.clip(indices, -1, len(table)).astype(jnp.int32).ravel()
     return rowwise(_embedding, implementation, uses, table).reshape(*indices.shape, table.shape[1])
@@ -46,7 +46,7 @@ def _look_up(implementation: Implementation, table: Array, indices: Array) -> Ar
 
 @partial(differentiable, static=(0,))
 def _embedding(implementation: Implementation, uses: Array, table: Array) -> Array:
-    return kernels.lookup(table, uses, implementation=implementation)
+    return kernels.lookup(table, uses)
 
 
 def _embedding_fwd(

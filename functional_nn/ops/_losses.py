@@ -135,6 +135,12 @@ def _as_labelled(
     scores = as_floating(op, scores, name)
     if not scores.ndim or not scores.shape[-1]:
         raise ValueError(f"{op}: {name} has shape {scores.shape}, but needs [..., classes].")
+    if getattr(labels, "shape", None) == scores.shape:
+        raise ValueError(
+            f"{op}: labels has shape {scores.shape}, but needs one class number per example, "
+            f"{scores.shape[:-1]}. For one-hot labels, pass labels.argmax(-1); for soft ones, use "
+            "categorical_cross_entropy."
+        )
     labels = as_indices(op, labels, scores.shape[-1], "labels", ignore=ignore)
     check_shape(op, labels, scores.shape[:-1], "labels")
     return scores, labels

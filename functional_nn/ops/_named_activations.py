@@ -21,5 +21,9 @@ ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 
 def activation_function(op: str, name: str | None) -> Callable[[Array], Array]:
     """The operator called ``name``, or the identity for ``None``."""
+    if callable(name):
+        own = getattr(name, "__name__", "relu")
+        hint = own if own in ACTIVATIONS else "relu"
+        raise TypeError(f"{op}: activation is a function, but needs a name, such as {hint!r}.")
     check_choice(op, name, ACTIVATIONS, "activation")
     return ACTIVATIONS[name]

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from fnn_kernels import layer_norm as kernels
+from fnn_kernels import stdnorm as stdnorm_kernels
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.precision import wide
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops._arithmetic import add, multiply
@@ -101,7 +102,8 @@ def stdnorm(x: ArrayLike) -> Array:
         >>> stdnorm(jnp.array([[0.0, 2.0**-100], [5.0, 5.0]])).tolist()
         [[-1.0, 1.0], [0.0, 0.0]]
     """
-    return _stdnorm(as_features("stdnorm", x))
+    x = as_features("stdnorm", x)
+    return _stdnorm(as_rows(x)).reshape(x.shape)
 
 
 @differentiable
@@ -110,13 +112,7 @@ def _stdnorm(x: Array) -> Array:
 
 
 def _stdnorm_fwd(x: Array) -> tuple[Array, tuple[Array, Array]]:
-    centred = kernels.centre(x)
-    extent = lax.stop_gradient(jnp.abs(centred).max(-1, keepdims=True))
-    constant = extent == 0
-    extent = jnp.where(constant, 1, extent)
-    variance = jnp.square(centred / extent).mean(-1, keepdims=True)
-    deviation = extent * jnp.sqrt(jnp.where(constant, 1, variance))
-    z = centred / deviation
+    z, deviation = stdnorm_kernels.output(x)
     return z.astype(x.dtype), (z, deviation)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fnn_kernels import extremes
 from fnn_kernels.leading_sums import summed
 from fnn_kernels.precision import wide
 from jax import Array, lax
@@ -83,7 +84,7 @@ def reduce_max(
 
     Gradient: 1, shared equally among the winners.
     """
-    core = partial(_extreme, jnp.max)
+    core = partial(_extreme, True)
     return _reduce("reduce_max", core, x, axis, keepdims, dtype, needs_elements=True)
 
 
@@ -95,7 +96,7 @@ def reduce_min(
 
     Gradient: 1, shared equally among the winners.
     """
-    core = partial(_extreme, jnp.min)
+    core = partial(_extreme, False)
     return _reduce("reduce_min", core, x, axis, keepdims, dtype, needs_elements=True)
 
 
@@ -189,20 +190,20 @@ _mean.defvjp(_mean_fwd, _mean_bwd)
 
 
 @partial(differentiable, static=(0, 1))
-def _extreme(pick: Callable[..., Array], axes: Shape, x: Array) -> Array:
-    y = pick(x, axes, keepdims=True)
-    if not has_tangent(x):
-        return y
-    # On a CPU, XLA's long reductions skip NaN. A sum of squares is NaN only if an element is.
-    return jnp.where(jnp.isnan((x * x).sum(axes, keepdims=True)), jnp.nan, y)
+def _extreme(largest: bool, axes: Shape, x: Array) -> Array:
+    kept = x.shape[: x.ndim - len(axes)]
+    if not has_tangent(x) or min(axes, default=-1) != len(kept):
+        return extremes.definition(x, axes=axes, largest=largest)
+    rows = x.reshape(math.prod(kept), _count(axes, x.shape))
+    return extremes.of_rows(rows, largest=largest).reshape(*kept, *[1] * len(axes))
 
 
-def _extreme_fwd(pick: Callable[..., Array], axes: Shape, x: Array) -> tuple[Array, Any]:
-    y = _extreme(pick, axes, x)
+def _extreme_fwd(largest: bool, axes: Shape, x: Array) -> tuple[Array, Any]:
+    y = _extreme(largest, axes, x)
     return y, (x, y)
 
 
-def _extreme_bwd(pick: Any, axes: Shape, residuals: Any, dy: Array) -> tuple[Array]:
+def _extreme_bwd(largest: bool, axes: Shape, residuals: Any, dy: Array) -> tuple[Array]:
     x, y = residuals
     winners = (x == y) | jnp.isnan(x)
     return (jnp.where(winners, dy / winners.sum(axes, dy.dtype, keepdims=True), 0),)

@@ -88,7 +88,8 @@ class _Options(NamedTuple):
     def run(self, operation: Callable[..., Array], *arrays: Array) -> Array:
         """Calls an operation, which takes the classes on its second axis."""
         shape = arrays[0].shape
-        folded = math.prod(shape[: self.axis]), *shape[self.axis :]
+        rows, classes, columns = shape[: self.axis], shape[self.axis], shape[self.axis + 1 :]
+        folded = math.prod(rows), classes, *([math.prod(columns)] if columns else [])
         operands = (x.reshape(folded) for x in arrays)
         return operation(*operands, log=self.log, implementation=self.implementation).reshape(shape)
 

@@ -1,13 +1,16 @@
 """Makes one pass over ``[rows, channels]`` arrays out of an elementwise formula."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import cpu_call
+from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Axes, Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
@@ -37,15 +40,27 @@ def _definition(formula: Formula, batch_out: Axes, *arrays: Array, **options: An
 
 
 def _by_kernel(formula: Formula, batch_out: Axes, *arrays: Array, **options: Any) -> list[Array]:
-    rows, channels = arrays[0].shape
-    blocks = RowBlocks.of(rows, channels)
+    (all_rows, channels), lanes = arrays[0].shape, current_cpu().lanes
+    # Several short rows are laid end to end, to fill whole vectors.
+    group = (
+        math.gcd(all_rows, 4 * lanes // math.gcd(channels, 4 * lanes))
+        if channels < 4 * lanes
+        else 1
+    )
+    rows, width = all_rows // group, channels * group
+    blocks = RowBlocks.of(rows, width)
     results = cpu_call(
         partial(_channelwise_kernel, partial(formula, **options), batch_out, blocks),
-        [floats(blocks.steps if axis is None else rows, channels) for axis in batch_out],
+        [floats(blocks.steps if axis is None else rows, width) for axis in batch_out],
         grid=blocks.steps,
-    )(*arrays)
+    )(
+        *jax.tree.map(
+            lambda x: jnp.tile(x, group) if x.ndim == 1 else x.reshape(rows, width), arrays
+        )
+    )
+    matrices = (y.reshape(-1, channels) for y in results)
     return [
-        column_sums(y) if axis is None else y for y, axis in zip(results, batch_out, strict=True)
+        column_sums(y) if axis is None else y for y, axis in zip(matrices, batch_out, strict=True)
     ]
 
 

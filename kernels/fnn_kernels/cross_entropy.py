@@ -12,7 +12,15 @@ from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import Part, RowBlocks, along, is_large, peak_along, positions, sums_along
+from fnn_kernels.rows import (
+    Part,
+    RowBlocks,
+    along,
+    has_long_rows,
+    peak_along,
+    positions,
+    sums_along,
+)
 from fnn_kernels.softmax import at_least_one_term, peak_and_total
 
 
@@ -109,7 +117,7 @@ def _gradient_by_kernel(logits: Array, *by_row: Array, smoothing: float) -> Arra
     return cpu_call(kernel, floats(*logits.shape), grid=blocks.steps)(logits, *by_row)
 
 
-loss = Operation("cross_entropy", _loss, _loss_by_kernel, (0, 0), (0, 0, 0), is_large)
+loss = Operation("cross_entropy", _loss, _loss_by_kernel, (0, 0), (0, 0, 0), has_long_rows)
 gradient = Operation(
-    "cross_entropy's gradient", _gradient, _gradient_by_kernel, (0,) * 5, (0,), is_large
+    "cross_entropy's gradient", _gradient, _gradient_by_kernel, (0,) * 5, (0,), has_long_rows
 )

@@ -17,7 +17,7 @@ from fnn_kernels.counter_hash import draw
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Cover, Index, Ref, floats
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import Part, RowBlocks, along, is_large, positions
+from fnn_kernels.rows import Part, RowBlocks, along, has_long_rows, positions
 
 _LONGEST_STRETCH = 64 * 1024  # A longer example is shared between grid steps.
 
@@ -60,8 +60,4 @@ def _by_kernel(x: Array, *mask: Array) -> Array:
     return cpu_call(kernel, floats(*x.shape), grid=(blocks.steps, stretches.blocks))(x, *mask)
 
 
-def _is_wide(x: Array, *mask: Array) -> bool:
-    return is_large(x) and x.shape[1] >= 8
-
-
-dropout = Operation("dropout", _definition, _by_kernel, (0, 0, None, None), (0,), _is_wide)
+dropout = Operation("dropout", _definition, _by_kernel, (0, 0, None, None), (0,), has_long_rows)

@@ -10,7 +10,10 @@ from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.loops import Index, Ref, floats, loop, share, steps_for
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import LARGE, Part, RowBlocks, along, clear, is_large
+from fnn_kernels.rows import Part, along, clear, is_large
+from fnn_kernels.sharding import run_with_types
+
+_LEAST_SHARED_WIDTH = 64  # Adding a shorter row costs less than finding out whose it is.
 
 
 def _locate(indices: Array, count: int) -> tuple[Array, Array]:
@@ -19,26 +22,14 @@ def _locate(indices: Array, count: int) -> tuple[Array, Array]:
     return rows, jnp.where(rows == indices, 1.0, jnp.nan)
 
 
-def _lookup(table: Array, indices: Array) -> Array:
-    rows, factors = _locate(indices, table.shape[0])
-    return table.take(rows, 0, mode="clip") * factors[:, None].astype(table.dtype)
+def lookup(table: Array, indices: Array) -> Array:
+    """``table[indices]``, which XLA does as fast as a kernel."""
 
+    def gather(table: Array, indices: Array) -> list[Array]:
+        rows, factors = _locate(indices, table.shape[0])
+        return [table.take(rows, 0, mode="clip") * factors[:, None].astype(table.dtype)]
 
-def _lookup_kernel(blocks: RowBlocks, table_ref: Ref, indices_ref: Ref, y_ref: Ref) -> None:
-    @blocks.each_row
-    def _(use: Index) -> None:
-        row, factor = _locate(indices_ref[use], table_ref.shape[0])
-
-        @along(table_ref.shape[1])
-        def _(part: Part) -> None:
-            y_ref[use, part] = table_ref[row, part] * factor
-
-
-def _lookup_by_kernel(table: Array, indices: Array) -> Array:
-    shape = len(indices), table.shape[1]
-    blocks = RowBlocks.of(*shape)
-    call = cpu_call(partial(_lookup_kernel, blocks), floats(*shape), grid=blocks.steps)
-    return call(table, indices)
+    return run_with_types(gather, (table, indices), (None, 0), (0,))[0]
 
 
 def _gradient(dy: Array, indices: Array, *, count: int) -> Array:
@@ -65,15 +56,16 @@ def _lookup_gradient_kernel(steps: int, dy_ref: Ref, indices_ref: Ref, dtable_re
 def _gradient_by_kernel(dy: Array, indices: Array, *, count: int) -> Array:
     cpu, width = current_cpu(), dy.shape[1]
     steps = min(steps_for((count + len(dy)) * width / cpu.lanes), cpu.cores, count)
+    steps = steps if width >= _LEAST_SHARED_WIDTH else 1
     call = cpu_call(partial(_lookup_gradient_kernel, steps), floats(count, width), grid=steps)
     return call(dy, indices)
 
 
-def _lookup_is_large(table: Array, indices: Array) -> bool:
-    return len(indices) * table.shape[1] >= LARGE
+def _touches_many_rows(dy: Array, indices: Array, *, count: int) -> bool:
+    # XLA can add a few rows straight into a sum of gradients, as in a scan, with no table between.
+    return is_large(dy) and 2 * len(dy) >= count
 
 
-lookup = Operation("embedding", _lookup, _lookup_by_kernel, (None, 0), (0,), _lookup_is_large)
 gradient = Operation(
-    "embedding's gradient", _gradient, _gradient_by_kernel, (0, 0), (None,), is_large
+    "embedding's gradient", _gradient, _gradient_by_kernel, (0, 0), (None,), _touches_many_rows
 )

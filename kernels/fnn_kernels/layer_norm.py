@@ -1,5 +1,6 @@
 """Layer normalisation of ``[rows, features]`` arrays. The gradient measures each row again."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -34,14 +35,20 @@ def _standardize(x: Array, eps: float) -> tuple[Array, Array]:
     return centred * gain, gain
 
 
-def _measure_row(x_ref: Ref, eps: float, z_ref: Ref) -> Array:
-    """Leaves the centred row in ``z_ref``, and returns what standardises it."""
+def centre_row(x_ref: Ref) -> Callable[[Part], Array]:
+    """``centre`` inside a kernel: a function that gives any slice of the centred row."""
     width, first = x_ref.shape[0], x_ref[0]
     mean = sums_along(width, 1, lambda part: [x_ref[part] - first])[0] / width
+    return lambda part: x_ref[part] - first - mean
+
+
+def _measure_row(x_ref: Ref, eps: float, z_ref: Ref) -> Array:
+    """Leaves the centred row in ``z_ref``, and returns what standardises it."""
+    width, centred = x_ref.shape[0], centre_row(x_ref)
 
     def squares(part: Part) -> list[Array]:
-        z_ref[part] = centred = x_ref[part] - first - mean
-        return [centred * centred]
+        z_ref[part] = offset = centred(part)
+        return [offset * offset]
 
     return lax.rsqrt(sums_along(width, 1, squares)[0] / width + eps)
 

@@ -28,7 +28,7 @@ Part = Any  # A `pl.ds` slice.
 _BLOCK_ELEMENTS = 32 * 1024
 _MOST_BLOCKS = 512
 _MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
-LARGE = 16 * 1024  # The elements from which a simple kernel is worth having.
+_LARGE = 16 * 1024  # The elements from which a simple kernel is worth having.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
 
 
@@ -59,13 +59,14 @@ def along(width: int) -> Callable[[Callable[[Part], None]], None]:
     return lambda body: chunks(width, chunk)(lambda start, size: body(pl.ds(start, size)))
 
 
-def _reduce_along(
+def reduce_along(
     width: int,
     terms: Callable[[Part], Sequence[Array]],
     initial: Sequence[float],
     combine: Callable[[Array, Array], Array],
     reduce: Callable[[Array], Array],
 ) -> list[Array]:
+    """Reduces a row's ``terms``: slices by ``combine``, then the lanes by ``reduce``."""
     chunk = _CHUNK_VECTORS * current_cpu().lanes
     whole, rest = divmod(width, chunk)
 
@@ -80,7 +81,7 @@ def _reduce_along(
 
 def sums_along(width: int, count: int, terms: Callable[[Part], Sequence[Array]]) -> list[Array]:
     """The sums over a row of the ``count`` arrays that ``terms`` gives for each slice of it."""
-    return _reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
+    return reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
 
 
 def larger(x: Array, peak: Array) -> Array:
@@ -95,7 +96,7 @@ def finite_peak(peak: Array) -> Array:
 
 def peak_along(width: int, values: Callable[[Part], Array]) -> Array:
     """The ``finite_peak`` of a row."""
-    (peak,) = _reduce_along(width, lambda part: [values(part)], [-jnp.inf], larger, jnp.max)
+    (peak,) = reduce_along(width, lambda part: [values(part)], [-jnp.inf], larger, jnp.max)
     return finite_peak(peak)
 
 
@@ -132,6 +133,11 @@ def prefetch_share(block_ref: Ref, share: Index, shares: int) -> None:
             prefetch(block_ref, (top + down, (left + line) * LINE_FLOATS))
 
 
+def has_long_rows(x: Array, *others: Array | None, **options: Any) -> bool:
+    """``is_large``, with a last axis that fills a vector."""
+    return is_large(x) and x.shape[-1] >= 8
+
+
 def is_large(x: Array, *others: Array | None, **options: Any) -> bool:
     """Whether a kernel that makes a few passes over ``x`` repays compiling it."""
-    return x.size >= LARGE
+    return x.size >= _LARGE

@@ -1,16 +1,27 @@
-"""Softmax: its arithmetic, for every operation that contains one, and kernels for the last axis."""
+"""Softmax: its arithmetic, for every operation that contains one, and its kernels."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
-from fnn_kernels.loops import Index, Ref, floats
+from fnn_kernels.loops import Index, Ref, floats, fold, loop
 from fnn_kernels.precision import wide
-from fnn_kernels.rows import Part, RowBlocks, along, finite_peak, is_large, peak_along, sums_along
+from fnn_kernels.rows import (
+    Part,
+    RowBlocks,
+    along,
+    finite_peak,
+    has_long_rows,
+    larger,
+    peak_along,
+    sums_along,
+)
 
 
 def masked_logits(x: Array, mask: Array | None) -> Array:
@@ -48,26 +59,60 @@ def _output(x: Array, *, log: bool) -> Array:
     return (x - peak - jnp.log(total)).astype(x.dtype)
 
 
-def _softmax_kernel(blocks: RowBlocks, log: bool, x_ref: Ref, y_ref: Ref) -> None:
-    width = x_ref.shape[1]
+class _Row(NamedTuple):
+    """Classes that lie along a row. The functions passed in take an index of some of them."""
 
-    @blocks.each_row
-    def _(row: Index) -> None:
-        peak = peak_along(width, lambda part: x_ref[row, part])
+    row: Index
+    classes: int
 
-        def terms(part: Part) -> list[Array]:
-            shifted = x_ref[row, part] - peak
-            term = jnp.exp(shifted)
-            y_ref[row, part] = shifted if log else term
-            return [term]
+    def each(self, body: Callable[[Any], None]) -> None:
+        along(self.classes)(lambda part: body((self.row, part)))
 
-        total = at_least_one_term(sums_along(width, 1, terms)[0])
-        normalizer = jnp.log(total) if log else 1 / total
+    def sums(self, count: int, terms: Callable[[Any], list[Array]]) -> list[Array]:
+        return sums_along(self.classes, count, lambda part: terms((self.row, part)))
 
-        @along(width)
-        def _(part: Part) -> None:
-            y = y_ref[row, part]
-            y_ref[row, part] = y - normalizer if log else y * normalizer
+    def peak(self, x_ref: Ref) -> Array:
+        return peak_along(self.classes, lambda part: x_ref[self.row, part])
+
+
+class _Columns(NamedTuple):
+    """Likewise for classes that run down a few neighbouring columns."""
+
+    row: Index
+    classes: int
+    part: Part
+
+    def each(self, body: Callable[[Any], None]) -> None:
+        loop(self.classes)(lambda i: body((self.row, i, self.part)))
+
+    def sums(self, count: int, terms: Callable[[Any], list[Array]]) -> list[Array]:
+        def add(i: Index, totals: list[Array]) -> list[Array]:
+            return list(map(jnp.add, totals, terms((self.row, i, self.part))))
+
+        return fold(self.classes, add, [jnp.zeros(self.part.size)] * count)
+
+    def peak(self, x_ref: Ref) -> Array:
+        def higher(i: Index, peak: Array) -> Array:
+            return larger(x_ref[self.row, i, self.part], peak)
+
+        return finite_peak(fold(self.classes, higher, x_ref[self.row, 0, self.part]))
+
+
+def _softmax_of(classes: _Row | _Columns, log: bool, x_ref: Ref, y_ref: Ref) -> None:
+    peak = classes.peak(x_ref)
+
+    def terms(at: Any) -> list[Array]:
+        shifted = x_ref[at] - peak
+        term = jnp.exp(shifted)
+        y_ref[at] = shifted if log else term
+        return [term]
+
+    total = at_least_one_term(classes.sums(1, terms)[0])
+    normalizer = jnp.log(total) if log else 1 / total
+
+    @classes.each
+    def _(at: Any) -> None:
+        y_ref[at] = y_ref[at] - normalizer if log else y_ref[at] * normalizer
 
 
 def _gradient(y: Array, dy: Array, *, log: bool) -> Array:
@@ -77,51 +122,40 @@ def _gradient(y: Array, dy: Array, *, log: bool) -> Array:
     return jnp.where((y == -jnp.inf).all(1, keepdims=True), 0, dx).astype(y.dtype)
 
 
-def _softmax_gradient_kernel(
-    blocks: RowBlocks, log: bool, y_ref: Ref, dy_ref: Ref, dx_ref: Ref
-) -> None:
-    width = y_ref.shape[1]
+def _gradient_of(classes: _Row | _Columns, log: bool, y_ref: Ref, dy_ref: Ref, dx_ref: Ref) -> None:
+    def terms(at: Any) -> list[Array]:
+        y, dy = y_ref[at], dy_ref[at]
+        return [dy, jnp.where(y == -jnp.inf, 0.0, 1.0)] if log else [y * jnp.where(y == 0, 0, dy)]
+
+    total, *unmasked = classes.sums(1 + log, terms)
+
+    @classes.each
+    def _(at: Any) -> None:
+        if log:
+            dx_ref[at] = jnp.where(unmasked[0] == 0, 0, dy_ref[at] - jnp.exp(y_ref[at]) * total)
+        else:
+            dx_ref[at] = terms(at)[0] - y_ref[at] * total
+
+
+def _softmax_kernel(body: Callable[..., None], blocks: RowBlocks, log: bool, *refs: Ref) -> None:
+    _, classes, *inner = refs[0].shape
 
     @blocks.each_row
     def _(row: Index) -> None:
-        def terms(part: Part) -> list[Array]:
-            y, dy = y_ref[row, part], dy_ref[row, part]
-            if log:
-                return [dy, jnp.where(y == -jnp.inf, 0.0, 1.0)]
-            return [y * jnp.where(y == 0, 0, dy)]
-
-        total, *unmasked = sums_along(width, 1 + log, terms)
-
-        @along(width)
-        def _(part: Part) -> None:
-            y = y_ref[row, part]
-            if log:
-                dx = jnp.where(unmasked[0] == 0, 0, dy_ref[row, part] - jnp.exp(y) * total)
-            else:
-                dx = terms(part)[0] - y * total
-            dx_ref[row, part] = dx
+        if inner:
+            along(*inner)(lambda part: body(_Columns(row, classes, part), log, *refs))
+        else:
+            body(_Row(row, classes), log, *refs)
 
 
-def _by_kernel(kernel: Callable[..., None], x: Array, *others: Array, log: bool) -> Array:
-    if x.ndim > 2:  # Only forcing the kernel gets here.
-        raise ValueError("softmax: implementation='pallas' cannot run: it needs the last axis.")
-    blocks = RowBlocks.of(*x.shape)
-    return cpu_call(partial(kernel, blocks, log), floats(*x.shape), grid=blocks.steps)(x, *others)
+def _by_kernel(body: Callable[..., None], x: Array, *others: Array, log: bool) -> Array:
+    blocks = RowBlocks.of(len(x), math.prod(x.shape[1:]))
+    kernel = partial(_softmax_kernel, body, blocks, log)
+    return cpu_call(kernel, floats(*x.shape), grid=blocks.steps)(x, *others)
 
 
-def _has_long_rows(x: Array, *others: Array, log: bool) -> bool:
-    return x.ndim == 2 and x.shape[1] >= 8 and is_large(x)
-
-
-# Over axis 1 of [rows, classes, ...]. The gradient takes (y, dy).
-output = Operation(
-    "softmax", _output, partial(_by_kernel, _softmax_kernel), (0,), (0,), _has_long_rows
-)
+# Over axis 1 of [rows, classes] or [rows, classes, columns]. The gradient takes (y, dy).
+output = Operation("softmax", _output, partial(_by_kernel, _softmax_of), (0,), (0,), has_long_rows)
 gradient = Operation(
-    "softmax",
-    _gradient,
-    partial(_by_kernel, _softmax_gradient_kernel),
-    (0, 0),
-    (0,),
-    _has_long_rows,
+    "softmax", _gradient, partial(_by_kernel, _gradient_of), (0, 0), (0,), has_long_rows
 )

@@ -76,6 +76,7 @@ CASES = {
     ),
     "softmax": (ops.softmax, Sample(normal(5, 3, 77, scale=5), mask=booleans(3, 77))),
     "log_softmax": (ops.log_softmax, Sample(normal(451, 77, scale=5, mean=100))),
+    "softmax-columns": (ops.log_softmax, Sample(normal(3, 5, 7, 6, scale=5, mean=100), axis=1)),
     "additive_attention": (
         ops.additive_attention,
         Sample(normal(3, 7, 45), normal(3, 2, 45), normal(45)),
@@ -182,6 +183,18 @@ def test_batched_products_and_shared_operands_get_their_gradients(flips):
 
     got, want = (run_once(partial(program, function), a, b) for function in (ours, plain))
     assert max(map(relative_error, got, want)) < 1e-5
+
+
+def test_large_rows_are_standardised_and_reduced_at_any_magnitude():
+    x = np.random.default_rng(0).standard_normal((200, 83), np.float32)
+    x[:3] *= np.float32([[1e30], [1e-30], [0]])
+    x[3, 40], x[4, 82], x[5] = np.nan, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        centred = x - x.mean(1, np.float64, keepdims=True)
+        z = centred / np.where(centred.any(1), centred.std(1), 1)[:, None]
+    got = run_once(lambda x: (ops.stdnorm(x), ops.reduce_max(x, axis=1), ops.reduce_min(x)), x)
+    for have, want in zip(got, (z, x.max(1), np.nan), strict=True):
+        np.testing.assert_allclose(have, want, atol=1e-5)
 
 
 def test_two_devices_each_compute_their_own_shard_and_match_one():

@@ -75,3 +75,14 @@ def test_recurrent_steps_equal_the_sequence_and_train_every_parameter(kind, laye
     gradients, (outputs, stepped) = nnx.jit(nnx.grad(loss, has_aux=True))(layer, normal(4, 2, 2))
     assert_allclose(stepped, outputs, atol=1e-6)
     assert all(np.all(gradient != 0) for gradient in jax.tree.leaves(gradients))
+
+
+@pytest.mark.parametrize("layer", [layers.Dense, layers.Embedding, layers.GRU])
+def test_a_bare_seed_is_refused(layer):
+    with pytest.raises(TypeError, match=rf"{layer.__name__}: .* Pass rngs=nnx.Rngs"):
+        layer(2, 2, rngs=0)
+
+
+def test_an_activation_is_checked_when_the_layer_is_made():
+    with pytest.raises(TypeError, match=r"Dense: activation is a function, .* 'gelu'"):
+        layers.Dense(2, 2, activation=jax.nn.gelu, rngs=nnx.Rngs(0))

@@ -35,7 +35,8 @@ UNEQUAL = [Rejects(Sample(normal(3, 1), normal(3)), ValueError, r"\(3,\).*\(3, 1
 BAD_LABELS = [
     Rejects(Sample(normal(1, 4), np.array([-1])), IndexError, "-1"),
     Rejects(Sample(normal(1, 4), np.array([4]), ignore_index=-1), IndexError, "holds 4"),
-    Rejects(Sample(normal(2, 4), normal(2, 4)), TypeError, "labels"),
+    Rejects(Sample(normal(2, 4), normal(2)), TypeError, "labels"),
+    Rejects(Sample(normal(2, 4), normal(2, 4)), ValueError, "one-hot"),
     Rejects(Sample(normal(2, 4), integers(2, 1, high=4)), ValueError, r"\(2, 1\)"),
 ]
 BAD_SOFTMAX = [
