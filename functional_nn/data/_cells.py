@@ -18,8 +18,11 @@ TEXT = pa.large_string()
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"})
 # These mean nothing among numbers and dates, but may be categories.
 _NO_VALUE = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "nat"}
+_NO_VALUE |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # A failed formula.
 _SAMPLE_CELLS = 500
+_LARGEST = np.finfo(np.float32).max
 
+_TO_FLOAT = pc.CastOptions(pa.float64())
 _ORNAMENTS = "[\\s\\p{Z}$€£¥'\N{RIGHT SINGLE QUOTATION MARK}]"
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 _GROUPED = {
@@ -75,6 +78,15 @@ def are_numbers(cells: pa.Array | Sequence[str]) -> np.ndarray:
     return ~np.isnan(np.fmin(*_readings(cells)))
 
 
+def plain_numbers(cells: pa.Array) -> np.ndarray | None:
+    """The cells' values, if every one is a finite number as a program writes it."""
+    with suppress(ValueError):
+        float(cells[0].as_py())  # Arrow goes through all of a column of text before it gives up.
+        if np.abs(values := _floats(cells)).max() <= _LARGEST:
+            return values
+    return None
+
+
 def decimal_mark(cells: pa.Array) -> Decimal:
     """The mark that more of the cells need, or None if they do not say."""
     return _leading_mark(*_readings(cells.unique()))
@@ -90,8 +102,7 @@ def parse_numbers(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray
             values = _floats(pc.replace_substring(cells, ",", "."))
     if values is None:
         values = _parse_any_spelling(cells, decimal, place)
-    # Anything larger is infinite in float32.
-    for row in np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)[:1]:
+    for row in np.flatnonzero(np.abs(values) > _LARGEST)[:1]:
         cell = cells[row].as_py()
         raise ValueError(f"{place(row)}: {cell!r} is infinite, or too large to train on.")
     return values
@@ -129,8 +140,8 @@ def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     text = pc.replace_substring_regex(cells, _ORNAMENTS, "")
     if pc.string_is_ascii(text).false_count:
         text = pa.array([cell.translate(_TO_ASCII) for cell in text.to_pylist()], TEXT)
-    # An accountant writes -1 as (1).
-    text = pc.replace_substring_regex(pc.ascii_lower(text), r"^\((.*)\)$", r"-\1")
+    # An accountant writes -1 as (1) or as 1-.
+    text = pc.replace_substring_regex(pc.ascii_lower(text), r"^\((.*)\)$|^(.+)-$", r"-\1\2")
     return _read(text, ".", ","), _read(text, ",", ".")
 
 
@@ -142,4 +153,4 @@ def _read(text: pa.Array, decimal: str, thousands: str) -> np.ndarray:
 
 
 def _floats(text: pa.Array) -> np.ndarray:
-    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return pc.call_function("cast", [text], _TO_FLOAT).to_numpy(zero_copy_only=False)

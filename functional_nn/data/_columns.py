@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from functional_nn._progress import log
 from functional_nn.data._cells import category_key, code_key
 from functional_nn.data._csv import read_table
 from functional_nn.data._examples import Examples
@@ -227,6 +228,11 @@ def _learn(
             return DateColumn(
                 name, scaled.mean, scaled.scale, scaled.flags_missing, cycles, day_first
             )
+    if table.holds_numbers(name, 0.5):
+        log.warning(
+            f"{table.path}: column {name!r} mixes numbers with words, so is taken as text. "
+            "If the words mean that a value is missing, empty those cells."
+        )
     return _learn_categories(table, rows, name)
 
 
@@ -236,8 +242,8 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
         return np.array_equal(values, values.round(), equal_nan=True)
     if len(values) < _MIN_SERIAL_ROWS or _YEARS[0] <= values[0] <= values[-1] <= _YEARS[1]:
         return False
-    steps = np.diff(values)
-    return bool((steps >= 1).all() and (steps == 1).mean() > 0.5)  # Some rows may have gone.
+    steps = values[1:] - values[:-1]
+    return bool(steps.min() >= 1 and (steps == 1).mean() > 0.5)  # Some rows may have gone.
 
 
 def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
@@ -245,7 +251,7 @@ def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
     if not len(present):
         return None
     # The deviation of equal values can round to a little over zero.
-    scale = float(present.std()) if np.ptp(present) else 1.0
+    scale = float(present.std()) if (present != present[0]).any() else 1.0
     return NumberColumn(name, float(present.mean()), scale, len(present) < len(values))
 
 

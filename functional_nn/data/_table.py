@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ _CLEAR_MAJORITY = 0.8
 _LISTED_NAMES = 30
 
 
+@lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """What is left of a column's name once case, spacing and underscores are set aside."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
@@ -71,13 +72,17 @@ class Table:
         columns = [column.take(rows) for column in self.columns]
         return replace(self, columns=columns, locate=lambda row: self.locate(rows[row]))
 
-    def holds_numbers(self, name: str) -> bool:
-        """Whether most of the column's values are numbers."""
-        return self._mostly(cells.are_numbers, name)
+    def holds_numbers(self, name: str, share: float = _CLEAR_MAJORITY) -> bool:
+        """Whether this share of the column's values are numbers."""
+        column = self.columns[self._find(name)]
+        if self.decimal != "," and (values := cells.plain_numbers(column)) is not None:
+            self._numbers[name] = values
+            return True
+        return self._mostly(cells.are_numbers, name, share)
 
     def holds_dates(self, name: str) -> bool:
         """Whether most of the column's values are dates."""
-        return self._mostly(are_dates, name)
+        return self._mostly(are_dates, name, _CLEAR_MAJORITY)
 
     def numbers(self, name: str) -> np.ndarray:
         """A column as float64, with NaN where a cell is missing."""
@@ -98,9 +103,9 @@ class Table:
     def _values(self, name: str) -> pa.Array:
         return cells.without_missing(self.columns[self._find(name)])
 
-    def _mostly(self, test: Callable[[pa.Array], np.ndarray], name: str) -> bool:
+    def _mostly(self, test: Callable[[pa.Array], np.ndarray], name: str, share: float) -> bool:
         spread = cells.sample(self.columns[self._find(name)])
-        return bool(test(spread).sum() > _CLEAR_MAJORITY * len(spread))
+        return bool(len(spread) and test(spread).mean() >= share)
 
     def _find(self, name: str) -> int:
         alike = self._positions.get(name_key(name), [])

@@ -193,6 +193,8 @@ def test_arrow_and_python_cut_random_text_into_the_same_cells(tmp_path):
         ("+12.5%", 0.125),
         ("1,5E3", 1500),
         ("--", np.nan),
+        ("42.5-", -42.5),
+        ("#DIV/0!", np.nan),
     ],
 )
 def test_spellings_of_numbers(tmp_path, cell, value):
@@ -242,6 +244,11 @@ def test_identifiers_are_not_learnt_from(tmp_path):
         "left out, as identifiers or because no value repeats: CustomerID, no",
     ]
     assert learn(table, numbers=["no"]).describe()[0] == "numbers: no, year, paid"
+
+
+def test_numbers_that_are_taken_as_text_are_pointed_out(tmp_path, caplog):
+    learn(read(tmp_path, CLEAN.replace("950", "unknown").replace("1010", "unknown")))
+    assert "column 'mass' mixes numbers with words" in caplog.text
 
 
 def test_rows_without_a_target_are_counted_aloud(tmp_path, caplog):
