@@ -11,6 +11,6 @@ mlir.register_lowering(_prefetch_p, lambda context, x: [x])
 
 
 def prefetch(ref: Any, index: Any) -> None:
-    """Starts fetching one element's cache line. The index may be out of bounds."""
+    """Starts fetching the cache line of each element or vector. The index may be out of bounds."""
     # Written back, because Pallas drops a read that nothing uses. Compiled, neither happens.
     ref[index] = _prefetch_p.bind(ref[index])

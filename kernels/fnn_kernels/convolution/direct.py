@@ -98,6 +98,9 @@ def _direct_kernel(
                 def _(line: Index) -> None:
                     prefetch(x_ref, ahead + (index * share + line) * LINE_FLOATS)
 
+            next_tile = pl.ds(table_ref[1, slots[0]] + height, height)
+            prefetch(y_ref, (next_tile, channels.column(panel)))
+
             def column(k: Index) -> list[Array]:
                 offset = offsets_ref[k]
                 return [view[offset] for view in views]

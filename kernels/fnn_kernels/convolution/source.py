@@ -154,6 +154,8 @@ class Source(NamedTuple):
         first_image, top, left = corner
         x_pitches, parts = pitches_of(height, width, self.channels), channel_parts(self.span)
         margin = clip(-left, 0, columns)
+        lanes = current_cpu().lanes
+        in_runs = self.span == self.channels < lanes <= min(width, columns)  # They fill vectors.
         across = clip(width - left, margin, columns) - margin
 
         @loop(extent[0])
@@ -164,13 +166,17 @@ class Source(NamedTuple):
                 source = dot((first_image + image, top + row, left + margin), x_pitches) + channel
                 target = dot((image, row, 0), self.pitches)
 
-                @loop(inside)
-                def _(column: Index) -> None:
-                    @loop(parts.blocks)
-                    def _(part: Index) -> None:
-                        at = source + column * self.channels + parts.start(part)
-                        to = target + (margin + column) * self.span + parts.start(part)
-                        patch_ref[pl.ds(to, parts.size)] = x_ref[pl.ds(at, parts.size)]
+                def copy(column: Index, start: Index, size: int) -> None:
+                    at = source + column * self.channels + start
+                    to = target + (margin + column) * self.span + start
+                    patch_ref[pl.ds(to, size)] = x_ref[pl.ds(at, size)]
+
+                runs = divide(inside, lanes) if in_runs else 0
+                loop(runs)(lambda run: copy(run * lanes, 0, lanes * self.span))
+
+                @loop(inside - runs * lanes)
+                def _(i: Index) -> None:
+                    loop(parts.blocks)(lambda j: copy(runs * lanes + i, parts.start(j), parts.size))
 
                 @loop(columns - inside)
                 def _(blank: Index) -> None:

@@ -113,9 +113,10 @@ def _get(context: Context, equation: Equation, ref: Value, *indices: Tile) -> Ti
 
 @rule("prefetch")
 def _prefetch(context: Context, equation: Equation, loaded: Tile) -> None:
-    (address,) = loaded.scalar.operands
-    for_reading, every_cache, data = I32(0), I32(3), I32(1)
-    context.builder.invoke("llvm.prefetch.p0", VOID, address, for_reading, every_cache, data)
+    b, for_reading, every_cache, data = context.builder, I32(0), I32(3), I32(1)
+    for load in loaded.registers.flat:
+        if isinstance(load, ir.LoadInstr):
+            b.invoke("llvm.prefetch.p0", VOID, *load.operands, for_reading, every_cache, data)
 
 
 @rule("swap")

@@ -15,11 +15,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels import matmul
-from fnn_kernels.compiler import cpu_call
+from fnn_kernels.compiler import cpu_call, prefetch
 from fnn_kernels.convolution.channels import Channels, finish
 from fnn_kernels.convolution.winograd import outliers
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.convolution.winograd.tiles import Tile, locate, pixel_loader
+from fnn_kernels.convolution.winograd.tiles import Patch, Tile, locate, pixel_loader
 from fnn_kernels.convolution.winograd.transforms import (
     PanelVectors,
     Planes,
@@ -27,7 +27,18 @@ from fnn_kernels.convolution.winograd.transforms import (
     transform,
     vector_cover,
 )
-from fnn_kernels.loops import Cover, Index, Ref, divide, floats, integers, loop, minimum, round_up
+from fnn_kernels.loops import (
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    divide,
+    floats,
+    integers,
+    loop,
+    minimum,
+    round_up,
+)
 
 
 class Plan(NamedTuple):
@@ -167,20 +178,20 @@ class _Step:
     def _locate(self, slot: Index) -> Tile:
         return locate(self.plan.algorithms, self.x_ref.shape[0], self.first_tile + slot)
 
-    def _write(self, tile: Tile, part: Any, row: Index, column: Index, value: Array) -> None:
+    def _write(self, tile: Patch, part: Any, row: Index, column: Index, value: Array) -> None:
         self.y_ref[tile.image, row, column, part] = finish(value, self.bias_ref, part, self.relu)
 
     def transform_input(self, slot: Index) -> None:
         algorithms, chunk, tile = self.plan.algorithms, self.plan.chunk, self._locate(slot)
-        vectors = vector_cover(chunk.size)
+        vectors, upcoming = vector_cover(chunk.size), self._locate(slot + 1).reads
         self.wild_ref[slot] = np.int32(0)
 
         @loop(chunk.blocks)
         def _(index: Index) -> None:
             source, target = self.channel + chunk.start(index), slot * chunk.size
-            load = pixel_loader(
+            loader = partial(
+                pixel_loader,
                 self.x_ref,
-                tile.image,
                 tile.reads,
                 lambda v: source + vectors.start(v),
                 vectors.size,
@@ -188,10 +199,12 @@ class _Step:
             store = self.plan.input_planes.storer(
                 self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
             )
-            wild = outliers.is_wild(load, algorithms[0].inputs, algorithms[1].inputs, vectors)
+            wild = outliers.is_wild(loader(), algorithms[0].inputs, algorithms[1].inputs, vectors)
             self.wild_ref[slot] |= wild.astype(np.int32)
             matrices = [each.matrices.data for each in algorithms]
-            transform(matrices, vectors.blocks, vectors.size, load, store, self.stage_ref)
+            transform(
+                matrices, vectors.blocks, vectors.size, loader(upcoming), store, self.stage_ref
+            )
 
     def multiply(self, index: Index, first_panel: Index, panel: Index) -> None:
         """Adds one chunk of input channels to one panel's products."""
@@ -203,6 +216,7 @@ class _Step:
             _transform_filter(plan.algorithms, chunk, index, panel_ref, kernel_ref, self.stage_ref)
         repeated = index * chunk.size - chunk.start(index) if chunk.total % chunk.size else 0
         width = plan.channels.width
+        pace = cdiv(width, plan.slots // height)
 
         @loop(plan.input_planes.shape[0])
         def _(plane: Index) -> None:
@@ -212,27 +226,42 @@ class _Step:
             def _(tile: Index) -> None:
                 top = tile * height
                 left = top * chunk.size + repeated
+                following = jnp.where(
+                    top + height < self.tiles, left + height * chunk.size, plan.input_planes.pitch
+                )
+
+                def row(k: Index) -> Array:
+                    # Between them, this plane's tiles fetch the next plane of the kernel.
+                    if plan.in_advance:
+                        prefetch(kernel_ref, (plane + 1, (tile * chunk.size + k) * pace))
+                    if plan.slots > 2 * height:  # Fewer stay in cache.
+                        prefetch(plane_ref, following + k * height)
+                    return kernel_ref[plane, pl.ds((repeated + k) * width, width)]
+
                 total = matmul.product(
                     chunk.fresh(index),
                     lambda k: plane_ref[pl.ds(left + k, height, chunk.size)],
-                    lambda k: kernel_ref[plane, pl.ds((repeated + k) * width, width)],
+                    row,
                     jnp.zeros((height, width)),
                 )
                 start = (panel * plan.slots + top) * width
                 matmul.accumulate(self.products_ref.at[plane], start, total, index == 0)
 
     def transform_output(self, first_panel: Index, panels: Index, slot: Index) -> None:
-        plan, tile = self.plan, self._locate(slot)
+        plan, tile = self.plan, self._locate(slot).writes
+        upcoming = self._locate(slot + 1).writes
         vectors = PanelVectors(plan.channels, first_panel, panels, plan.sweep, plan.slots)
-        down, across = tile.writes
+        _, down, across = tile
         height = down.inside()
-        rows = [down.first + minimum(i, height - 1) * down.spacing for i in range(down.length)]
+        rows = [down.position(minimum(i, height - 1)) for i in range(down.length)]
 
         def store(j: Index) -> Callable[[Index, Sequence[Array]], None]:
-            column = across.first + j * across.spacing
+            column = across.position(j)
 
             def put(vector: Index, values: Sequence[Array]) -> None:
                 part = pl.ds(vectors.channel(vector), vectors.width)
+                later = upcoming.rows.whole(), upcoming.columns.position(j)
+                prefetch(self.y_ref, (upcoming.image, *later, part.start))
                 results = jnp.unstack(finish(jnp.stack(values), self.bias_ref, part, self.relu))
                 # Rows past the edge land on the last row, which is written after them.
                 for row, result in reversed(list(zip(rows, results, strict=True))):

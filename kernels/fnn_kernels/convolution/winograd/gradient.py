@@ -105,13 +105,18 @@ def _winograd_gradient_kernel(
 
         @loop(tiles)
         def _(t: Index) -> None:
-            tile = locate(algorithms, x_ref.shape[0], (first_block + turn) * plan.tiles.size + t)
+            number = (first_block + turn) * plan.tiles.size + t
+            tile, upcoming = (locate(algorithms, x_ref.shape[0], i) for i in (number, number + 1))
             transform(
                 [each.matrices.data for each in algorithms],
                 inputs.blocks,
                 inputs.size,
                 pixel_loader(
-                    x_ref, tile.image, tile.reads, lambda v: channel + inputs.start(v), inputs.size
+                    x_ref,
+                    tile.reads,
+                    lambda v: channel + inputs.start(v),
+                    inputs.size,
+                    upcoming.reads,
                 ),
                 plan.input_planes.storer(
                     inputs_ref, lambda v: t * chunk.size + inputs.start(v), inputs.size
@@ -122,7 +127,7 @@ def _winograd_gradient_kernel(
                 [each.matrices.output.T for each in algorithms],
                 outputs.total,
                 outputs.width,
-                pixel_loader(dy_ref, tile.image, tile.writes, outputs.channel, outputs.width),
+                pixel_loader(dy_ref, tile.writes, outputs.channel, outputs.width, upcoming.writes),
                 plan.dy_planes.storer(cotangents_ref, partial(outputs.offset, t), outputs.width),
                 stage_ref,
             )
@@ -140,7 +145,9 @@ def _winograd_gradient_kernel(
 
             return put
 
-        load = plan.sum_planes.loader(sums_ref, partial(outputs.offset, row), outputs.width)
+        load = plan.sum_planes.loader(
+            sums_ref, partial(outputs.offset, row), outputs.width, channels.width
+        )
         matrices = [each.matrices.filter.T for each in algorithms]
         transform(matrices, outputs.total, outputs.width, load, store, stage_ref)
 

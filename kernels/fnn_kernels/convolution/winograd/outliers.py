@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.convolution.winograd.tiles import Tile
+from fnn_kernels.convolution.winograd.tiles import Patch
 from fnn_kernels.convolution.winograd.transforms import Load
 from fnn_kernels.loops import Cover, Index, Ref, divide, fold, loop, maximum, unravel
 
@@ -53,7 +53,7 @@ def _input_for(algorithm: Algorithm, target: Index, tap: Index) -> tuple[Index, 
 
 def recompute(
     algorithms: Sequence[Algorithm],
-    tile: Tile,
+    tile: Patch,
     x_ref: Ref,
     channel: Index,
     panel_ref: Ref,
@@ -63,11 +63,11 @@ def recompute(
     """Computes one panel of a tile directly, calling ``write(row, column, value)`` for each."""
     taps, depth = panel_ref.shape[0], panel_ref.shape[1] // width
 
-    @loop(tile.writes[0].inside())
+    @loop(tile.rows.inside())
     def _(i: Index) -> None:
-        @loop(tile.writes[1].inside())
+        @loop(tile.columns.inside())
         def _(j: Index) -> None:
-            target = tile.writes[0].at(i)[0], tile.writes[1].at(j)[0]
+            target = tile.rows.at(i)[0], tile.columns.at(j)[0]
 
             def add_tap(tap: Index, total: Array) -> Array:
                 place = unravel(tap, [each.axis.taps for each in algorithms])

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from fnn_kernels.compiler import prefetch
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.convolution.winograd.transforms import Load
-from fnn_kernels.loops import Index, Ref, clip, divide, unravel
+from fnn_kernels.loops import Index, Ref, cdiv, clip, divide, unravel
 
 
 class Line(NamedTuple):
@@ -29,9 +30,16 @@ class Line(NamedTuple):
     def length(self) -> int:
         return len(self.can_leave)
 
+    def position(self, i: Index) -> Index:
+        return self.first + i * self.spacing
+
+    def whole(self) -> Any:
+        """The positions as a slice, which may leave the image."""
+        return pl.ds(self.first, min(self.length, cdiv(self.size, self.spacing)), self.spacing)
+
     def at(self, i: Index) -> tuple[Index, Any]:
         """A position, moved into the image, and whether it was inside; ``None`` if it always is."""
-        position = self.first + i * self.spacing
+        position = self.position(i)
         if not (self.can_leave[i] if isinstance(i, int) else any(self.can_leave)):
             return position, None
         moved = clip(position, 0, self.size - 1)
@@ -45,12 +53,19 @@ class Line(NamedTuple):
         return clip(ahead, 0, self.length)
 
 
-class Tile(NamedTuple):
-    """Where a tile reads and writes: a line for the rows, then one for the columns."""
+class Patch(NamedTuple):
+    """One tile's pixels in a batch of images."""
 
     image: Index
-    reads: Sequence[Line]
-    writes: Sequence[Line]
+    rows: Line
+    columns: Line
+
+
+class Tile(NamedTuple):
+    """Where a tile reads and writes."""
+
+    reads: Patch
+    writes: Patch
 
 
 def _line(
@@ -70,11 +85,11 @@ def _line(
 def locate(algorithms: Sequence[Algorithm], batch: int, index: Index) -> Tile:
     image, *tiles = unravel(index, (batch, *(each.tiles for each in algorithms)))
     pairs = list(zip(algorithms, tiles, strict=True))
-    return Tile(
-        image,
-        [_line(a, t, a.advance, a.matrices.first_input, a.inputs, a.source_size) for a, t in pairs],
-        [_line(a, t, a.outputs, 0, a.outputs, a.target_size) for a, t in pairs],
-    )
+    reads = [
+        _line(a, t, a.advance, a.matrices.first_input, a.inputs, a.source_size) for a, t in pairs
+    ]
+    writes = [_line(a, t, a.outputs, 0, a.outputs, a.target_size) for a, t in pairs]
+    return Tile(Patch(image, *reads), Patch(image, *writes))
 
 
 def _zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
@@ -87,17 +102,17 @@ def _zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
 
 def pixel_loader(
     images_ref: Ref,
-    image: Index,
-    lines: Sequence[Line],
+    patch: Patch,
     channel: Callable[[Index], Index],
     width: int,
+    upcoming: Patch | None = None,
 ) -> Load:
-    """Loads the rows of a tile, with zeros outside the image."""
-    columns = [lines[1].at(j) for j in range(lines[1].length)]
+    """Loads the rows of a patch, with zeros outside the image, and prefetches the upcoming one."""
+    columns = [patch.columns.at(j) for j in range(patch.columns.length)]
 
     def load(row: Index) -> Callable[[Index], Sequence[Array]]:
-        position, row_inside = lines[0].at(row)
-        row_ref, whole_row = images_ref.at[image, position], _zero_unless(row_inside, width)
+        position, row_inside = patch.rows.at(row)
+        row_ref, whole_row = images_ref.at[patch.image, position], _zero_unless(row_inside, width)
         masks = [
             whole_row
             if inside is None
@@ -107,6 +122,9 @@ def pixel_loader(
 
         def line(vector: Index) -> Sequence[Array]:
             part = pl.ds(channel(vector), width)
+            if upcoming:
+                later = upcoming.rows.position(row), upcoming.columns.whole()
+                prefetch(images_ref, (upcoming.image, *later, part.start))
             return [mask(row_ref[at, part]) for (at, _), mask in zip(columns, masks, strict=True)]
 
         return line

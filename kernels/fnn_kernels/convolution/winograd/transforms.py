@@ -1,6 +1,7 @@
 """Applies an algorithm's matrices to tiles, a vector of channels at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from fnn_kernels.compiler import current_cpu
+from fnn_kernels.compiler import current_cpu, prefetch
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.loops import (
@@ -138,12 +139,18 @@ class Planes(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.rows * self.columns, self.pitch
 
-    def loader(self, ref: Ref, offset: Callable[[Index], Index], width: int) -> Load:
-        return lambda row: (
-            lambda vector: jnp.unstack(
-                ref[pl.ds(row * self.columns, self.columns), pl.ds(offset(vector), width)]
-            )
-        )
+    def loader(
+        self, ref: Ref, offset: Callable[[Index], Index], width: int, ahead: int = 0
+    ) -> Load:
+        """Loads one tile, and prefetches any that lies so far ``ahead`` of it."""
+
+        def line(row: Index, vector: Index) -> Sequence[Array]:
+            planes, start = pl.ds(row * self.columns, self.columns), offset(vector)
+            if ahead:
+                prefetch(ref, (planes, start + ahead))
+            return jnp.unstack(ref[planes, pl.ds(start, width)])
+
+        return lambda row: partial(line, row)
 
     def storer(self, ref: Ref, offset: Callable[[Index], Index], width: int) -> Store:
         def store(column: Index) -> Callable[[Index, Sequence[Array]], None]:
