@@ -4,11 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from functional_nn import debug, kann, layers, models, ops
+    from functional_nn import debug, kann, layers, models, ops, optimizers, training
     from functional_nn._accelerate import accelerate
     from functional_nn._freeze import freeze
 
-__all__ = ["accelerate", "debug", "freeze", "kann", "layers", "models", "ops"]
+__all__ = [
+    "accelerate",
+    "debug",
+    "freeze",
+    "kann",
+    "layers",
+    "models",
+    "ops",
+    "optimizers",
+    "training",
+]
 
 _FUNCTIONS = {"accelerate": "functional_nn._accelerate", "freeze": "functional_nn._freeze"}
 
