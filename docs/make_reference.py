@@ -18,7 +18,7 @@ SECTIONS = {
     "Shapes": "shapes",
     "Indexing": "indexing embedding",
     "Types and MegEngine's modes": "conversion modes",
-    "Linear algebra": "linear eigen",
+    "Linear algebra": "dense linear eigen",
     "Convolution and pooling": "convolution pooling",
     "Normalisation": "normalization batch_norm",
     "Attention": "attention",

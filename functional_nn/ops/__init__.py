@@ -57,6 +57,7 @@ from functional_nn.ops._cells import gru_cell, lstm_cell, lstm_output
 from functional_nn.ops._control_flow import cond, fold_right, fori_loop, while_loop
 from functional_nn.ops._conversion import Quantized, cast, dequantize, quantize
 from functional_nn.ops._convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from functional_nn.ops._dense import dense
 from functional_nn.ops._dropout import dropout
 from functional_nn.ops._eigen import PrincipalComponents, eigh, pca
 from functional_nn.ops._embedding import embedding
@@ -68,7 +69,7 @@ from functional_nn.ops._indexing import (
     take,
     take_along_axis,
 )
-from functional_nn.ops._linear import dense, dot, gemm, outer
+from functional_nn.ops._linear import dot, gemm, outer
 from functional_nn.ops._losses import cross_entropy, nll
 from functional_nn.ops._math import (
     acos,

@@ -14,10 +14,11 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_shape
 from functional_nn.ops._compiled import compiled
-from functional_nn.ops._differentiable import differentiable, vary_like
-from functional_nn.ops._linear import as_rows
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._normalization import as_features, check_eps
+from functional_nn.ops._numerics import as_rows
+from functional_nn.ops._varying import vary_like
 
 T = TypeVar("T")
 Statistics = tuple[Array, Array]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from functional_nn.ops._checks import as_operands
-from functional_nn.ops._differentiable import has_tangent, vary_like, varying_axes
+from functional_nn.ops._pushforward import has_tangent
+from functional_nn.ops._varying import vary_like, varying_axes
 
 
 @jax.tree_util.register_dataclass
@@ -122,7 +124,7 @@ def zero_unless(kept: Array, cotangent: Any) -> Any:
 
 def pull_back(active: Array, function: Closure, args: tuple[Any, ...], dy: Any) -> Any:
     """The cotangents of ``function`` and ``args``; zeros unless ``active``, whatever NaNs arise."""
-    operands = function, args
+    operands = _borrowed_unless(active, (function, args))
 
     def of_inexact(parts: Any) -> Any:
         function, args = jax.tree.map(
@@ -138,6 +140,24 @@ def pull_back(active: Array, function: Closure, args: tuple[Any, ...], dy: Any) 
     masked = zero_unless(active, dy)
     (cotangents,) = jax.vjp(of_inexact, inexact(operands))[1](masked)
     return zero_unless(_on_any_shard(active), cotangents)
+
+
+def _borrowed_unless(active: Array, operands: Any) -> Any:
+    """Gives idle shards an active one's operands, so that they add no NaN to a shared gradient."""
+    axes = tuple(sorted(varying_axes(active), key=str))
+    if not axes:
+        return operands
+    shard = lax.axis_index(axes)
+    lends = shard == lax.pmax(jnp.where(active, shard, -1), axes)
+
+    def borrow(x: Array) -> Array:
+        if not (varying_axes(x) >= set(axes) and jnp.issubdtype(x.dtype, jnp.number)):
+            return x
+        lent = lax.psum(jnp.where(lends, lax.stop_gradient(x), 0), axes)
+        return jnp.where(active, x, lent)
+
+    borrowed = partial(jax.tree.map, borrow)
+    return lax.cond(anywhere(~active), borrowed, lambda own: own, operands)
 
 
 def anywhere(flag: Array) -> Array:

@@ -33,7 +33,8 @@ from functional_nn.ops._closures import (
     vary_each,
     zero_cotangent,
 )
-from functional_nn.ops._differentiable import differentiable, vary_like, varying_axes
+from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._varying import vary_like, varying_axes
 
 State = TypeVar("State")
 

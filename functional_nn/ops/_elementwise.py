@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_operand, broadcast_shape
 from functional_nn.ops._compiled import compiled
-from functional_nn.ops._differentiable import Static, differentiable, has_tangent
+from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._numerics import sum_to_shape
+from functional_nn.ops._pushforward import has_tangent
 
 Formula = Callable[..., Array]
 Rule = Callable[..., Any]

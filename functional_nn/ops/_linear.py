@@ -1,14 +1,10 @@
-"""Matrix products."""
+"""General products of vectors, matrices and stacks of them."""
 
-import math
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from fnn_kernels import batched
-from fnn_kernels import dense as kernels
-from fnn_kernels.dispatch import Implementation
 from fnn_kernels.precision import accumulator, wide
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -19,101 +15,11 @@ from functional_nn.ops._checks import (
     broadcast_shape,
     check_broadcasts_to,
     check_rank,
-    check_shape,
 )
 from functional_nn.ops._compiled import compiled
+from functional_nn.ops._dense import Projection, project
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._named_activations import activation_function
-from functional_nn.ops._numerics import sum_to_shape
-from functional_nn.ops._rowwise import rowwise
-
-
-@compiled
-def dense(
-    x: ArrayLike,
-    kernel: ArrayLike,
-    bias: ArrayLike | None = None,
-    *,
-    activation: str | None = None,
-    implementation: Implementation = None,
-) -> Array:
-    """A fully connected layer: ``activation(x @ kernel + bias)``.
-
-    With ``g`` the cotangent before the activation, ``dx = g @ kernel.T``, ``dkernel = x.T @ g``
-    and ``dbias = sum(g)``, the last two over all leading axes.
-
-    Args:
-        x: ``[..., in_features]``.
-        kernel: ``[in_features, out_features]``.
-        bias: ``[out_features]``.
-        activation: A name such as ``"relu"``, or ``None``.
-        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
-
-    Returns:
-        ``[..., out_features]``.
-
-    Example:
-        >>> dense(jnp.ones(2), jnp.array([[1.0, -1.0], [2.0, -2.0]]), activation="relu").tolist()
-        [3.0, 0.0]
-    """
-    x, kernel = as_floating("dense", x), as_floating("dense", kernel, "kernel")
-    check_rank("dense", kernel, 2, "kernel", "[in_features, out_features]")
-    if x.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(
-            f"dense: x has shape {x.shape}, but kernel of shape {kernel.shape} needs its last axis "
-            f"to be {kernel.shape[0]}. The kernel's layout is [in_features, out_features]."
-        )
-    if bias is not None:
-        bias = as_floating("dense", bias, "bias")
-        check_shape("dense", bias, kernel.shape[1:], "bias")
-    activate = activation_function("dense", activation)
-    fused = activation == "relu"
-    y = _project(_Options(False, fused, implementation), x, kernel, bias)
-    return y if fused else activate(y)
-
-
-class _Options(NamedTuple):
-    transposed: bool
-    relu: bool = False
-    implementation: Implementation = None
-
-
-def as_rows(x: Array) -> Array:
-    """``x`` with its leading axes flattened into one, as the kernels take it."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _project(options: _Options, x: Array, kernel: Array, bias: Array | None) -> Array:
-    """``x`` times one matrix."""
-    dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    y = rowwise(_dense, options, as_rows(x).astype(dtype), kernel.astype(dtype), bias)
-    return y.reshape(*x.shape[:-1], y.shape[1])
-
-
-@partial(differentiable, static=(0,))
-def _dense(options: _Options, x: Array, kernel: Array, bias: Array | None) -> Array:
-    return kernels.output(x, kernel, bias, **options._asdict())
-
-
-def _dense_fwd(
-    options: _Options, x: Array, kernel: Array, bias: Array | None
-) -> tuple[Array, tuple]:
-    y = _dense(options, x, kernel, bias)
-    return y, (x, kernel, bias, y if options.relu else None)
-
-
-def _dense_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, Array, Array | None]:
-    x, kernel, bias, y = residuals
-    transposed, relu, implementation = options
-    dy = jnp.where(y > 0, dy, 0) if relu else dy
-    dx = _dense(_Options(not transposed, False, implementation), dy, kernel, None)
-    if transposed:
-        dkernel, _ = kernels.weight_gradients(dy, x, False, implementation)
-        return dx, dkernel, None if bias is None else sum_to_shape(dy, bias.shape)
-    return dx, *kernels.weight_gradients(x, dy, bias is not None, implementation)
-
-
-_dense.defvjp(_dense_fwd, _dense_bwd)
+from functional_nn.ops._numerics import as_rows, sum_to_shape
 
 
 def _affine(a: Array, b: Array, bias: Array | None = None) -> Array:
@@ -208,9 +114,9 @@ def _product(
         bias = as_floating(op, bias, "bias")
         check_broadcasts_to(op, bias, shape, "bias")
     if b.ndim == 1 and bias is None:  # The vector is the row, which vmap can then add to.
-        return _project(_Options(True), b, as_rows(left), None).reshape(shape)
+        return project(Projection(True), b, as_rows(left), None).reshape(shape)
     if b.ndim == 2 and (bias is None or bias.shape == shape[-1:]):
-        return _project(_Options(transpose_b), left, b, bias).reshape(shape)
+        return project(Projection(transpose_b), left, b, bias).reshape(shape)
     if bias is not None:
         bias = jnp.expand_dims(jnp.expand_dims(bias, range(len(shape) - bias.ndim)), absent)
     if batch and left.shape[:-2] == right.shape[:-2] and min(a.ndim, b.ndim) > 1:

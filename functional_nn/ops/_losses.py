@@ -17,7 +17,7 @@ from functional_nn.ops._checks import (
     nan_unless,
 )
 from functional_nn.ops._differentiable import Static, differentiable
-from functional_nn.ops._linear import as_rows
+from functional_nn.ops._numerics import as_rows
 
 
 def cross_entropy(

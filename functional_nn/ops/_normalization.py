@@ -15,7 +15,7 @@ from functional_nn.ops._arithmetic import add, multiply
 from functional_nn.ops._checks import as_floating, check_broadcasts_to
 from functional_nn.ops._compiled import compiled
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._linear import as_rows
+from functional_nn.ops._numerics import as_rows
 from functional_nn.ops._rowwise import rowwise
 
 

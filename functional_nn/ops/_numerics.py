@@ -1,9 +1,16 @@
 """Arithmetic that the operators and their rules share."""
 
+import math
+
 from fnn_kernels.leading_sums import summed
 from jax import Array
 
 from functional_nn.ops._checks import Shape
+
+
+def as_rows(x: Array) -> Array:
+    """``x`` with its leading axes flattened into one, as the kernels take it."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def broadcast_axes(full: Shape, shape: Shape) -> Shape:

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from functional_nn.ops._checks import Shape
 from functional_nn.ops._closures import anywhere
-from functional_nn.ops._differentiable import differentiable, has_tangent
+from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._pushforward import has_tangent
 
 # A number as a mantissa and an integer exponent of 2.
 _Split = tuple[Array, Array]

@@ -10,7 +10,7 @@ from fnn_kernels.dispatch import Implementation
 from jax import Array
 
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._linear import as_rows
+from functional_nn.ops._numerics import as_rows
 from functional_nn.ops._rowwise import rowwise
 
 # The input's projection at every step, the parts of the initial state, and the lengths.

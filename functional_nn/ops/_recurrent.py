@@ -22,8 +22,8 @@ from functional_nn.ops._checks import (
     in_range,
     nan_unless,
 )
+from functional_nn.ops._dense import dense
 from functional_nn.ops._differentiable import differentiable
-from functional_nn.ops._linear import dense
 from functional_nn.ops._normalization import layer_norm
 from functional_nn.ops._recurrence import Recurrence, recurrence
 

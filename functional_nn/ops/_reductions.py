@@ -24,9 +24,10 @@ from functional_nn.ops._checks import (
     normalize_axis,
 )
 from functional_nn.ops._compiled import compiled
-from functional_nn.ops._differentiable import Static, differentiable, has_tangent
+from functional_nn.ops._differentiable import Static, differentiable
 from functional_nn.ops._elementwise import NUMBERS, REALS, promote
 from functional_nn.ops._product import product
+from functional_nn.ops._pushforward import has_tangent
 
 
 @compiled
@@ -71,8 +72,10 @@ def reduce_mean(
 ) -> Array:
     """The mean, with ``reduce_sum``'s options; an error if empty. Gradient: ``1 / count``.
 
-    The mean of integers is truncated towards zero, unless ``dtype`` is floating-point.
+    The mean of integers or booleans is floating-point. An integer ``dtype`` truncates it instead.
     """
+    if dtype is None and not has_tangent(as_operand("reduce_mean", x)):
+        dtype = jnp.result_type(float)
     return _reduce("reduce_mean", _mean, x, axis, keepdims, dtype, needs_elements=True)
 
 

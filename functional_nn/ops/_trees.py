@@ -33,7 +33,8 @@ from functional_nn.ops._closures import (
     zero_unless,
 )
 from functional_nn.ops._control_flow import while_loop
-from functional_nn.ops._differentiable import differentiable, vary_like
+from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops._varying import vary_like
 
 State = TypeVar("State")
 _OP = "fold_tree"
@@ -65,7 +66,6 @@ def fold_tree(
         right: Likewise, the right child.
         xs: A pytree of per-node inputs, each ``[..., nodes, ...]``.
         leaf: Gives a childless node's state from its input, in place of ``combine``.
-            It is evaluated on every node at once.
         width: How many ready nodes to evaluate together. By default up to 32.
         vectorized: Whether ``combine`` and ``leaf`` take a leading axis of nodes themselves.
             Otherwise they go through ``vmap``, where most weight gradients form node by node.
@@ -151,10 +151,15 @@ def _fold_batch(
         chunk = _repeat(empty, (width,))
         step = close(jax.vmap(step), chunk, chunk, _take(xs, jnp.zeros(width, jnp.int32)))
         start = None if start is None else jax.vmap(start, axis_size=size)
-    leaves = None if start is None else start(xs)
     plan = _schedule(width, rows.reshape(2, size), start is not None)
+    leaves = None if start is None else start(_leaf_inputs(plan.given, xs))
     states = _fold_tree(width, step, empty, vary_like(leaves, empty), xs, plan)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), states)
+
+
+def _leaf_inputs(childless: Array, xs: Any) -> Any:
+    """``xs``, with a leaf's input on the other nodes, where ``leaf`` might otherwise give NaN."""
+    return choose(childless, xs, _take(lax.stop_gradient(xs), childless.argmax()[None]))
 
 
 class _Plan(NamedTuple):

@@ -94,6 +94,10 @@ def test_steps_that_do_not_run_leave_no_nan():
     def fold(scale, xs, length):
         return ops.fold_right(lambda x, state: scale * x * state, 1.0, xs, length)
 
+    def tree(scale, xs):
+        links = np.array([[1, -1], [-1, -1]])
+        return ops.fold_tree(lambda a, b, x: a, 0.0, *links, xs, leaf=lambda x: scale * x**0.5)[0]
+
     def slopes(function, *batches):
         def total(scale):
             return jax.vmap(partial(function, scale))(*batches).sum()
@@ -101,10 +105,25 @@ def test_steps_that_do_not_run_leave_no_nan():
         return jax.grad(total)(1.0), jax.jvp(total, (1.0,), (1.0,))[1]
 
     x, padded = np.float32([-1, 1]), np.float32([[2, np.nan], [np.nan, np.inf]])
-    got = run_once(
-        lambda: (slopes(logs, x), slopes(branch, x), slopes(fold, padded, np.array([1, 0])))
+    calls = (logs, x), (branch, x), (fold, padded, np.array([1, 0])), (tree, np.float32([[-1, 4]]))
+    got = run_once(lambda: [slopes(*call) for call in calls])
+    close(got, [(1, 1), (1, 1), (2, 2), (2, 2)])
+
+
+def test_an_idle_shard_adds_no_nan_to_a_shared_gradient():
+    @partial(
+        jax.shard_map,
+        mesh=jax.sharding.Mesh(jax.devices()[:2], ("batch",)),
+        in_specs=(P(), P("batch")),
+        out_specs=P(),
     )
-    close(got, ((1, 1), (1, 1), (2, 2)))
+    def total(scale, xs):
+        def branch(x):
+            return ops.cond(x > 0, lambda: scale * jnp.sqrt(x), lambda: x)
+
+        return jax.lax.psum(sum(map(branch, xs)), "batch")
+
+    close(run_once(jax.grad(total, (0, 1)), 1.0, np.float32([-1, 4])), (2, np.array([1, 0.25])))
 
 
 def test_reverse_mode_twice():

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from functional_nn import ops
 from functional_nn.ops._differentiable import differentiable
+from tests.ops.table import run_once
 
 
 def plain(power, x, weights, count, bias):
@@ -114,3 +116,22 @@ def test_a_cotangent_takes_its_operands_explicit_sharding():
     with jax.set_mesh(jax.make_mesh((len(devices),), ("batch",), explicit, devices=devices)):
         gradient = jax.jit(jax.grad(total))(jax.device_put(np.asarray(X), P("batch")))
     assert gradient.sharding.spec[0] == "batch" and (np.asarray(gradient) == 1).all()
+
+
+PARTLY_MAPPED = {
+    "batch_norm": lambda x, mapped: ops.batch_norm(x[:, None], mapped[None])[1][0][0] * mapped,
+    "cond": lambda x, mapped: ops.cond(True, *[lambda x, _: x.mean()] * 2, x, mapped) * mapped,
+    "fori_loop": lambda x, mapped: jnp.prod(
+        jnp.stack(ops.fori_loop(1, lambda _, pair: pair, (x.mean(), mapped)))
+    ),
+}
+
+
+@pytest.mark.parametrize("function", PARTLY_MAPPED.values(), ids=PARTLY_MAPPED)
+def test_a_result_that_vmap_leaves_unmapped_keeps_its_shape_and_gradient(function):
+    def total(x, mapped):
+        return jax.vmap(jax.jit(function), (None, 0))(x, mapped).sum()
+
+    dx, dmapped = run_once(jax.grad(total, (0, 1)), np.float32([1, 3]), np.float32([1, 2, 3]))
+    np.testing.assert_allclose(dx, [3, 3], rtol=1e-5)
+    np.testing.assert_allclose(dmapped, [2, 2, 2], rtol=1e-5)

@@ -194,6 +194,11 @@ def test_a_window_must_fit_and_touch_the_input(op, window, padding):
         op(np.ones((1, 2, 1), np.float32), window, stride=1, padding=padding)
 
 
+def test_the_mean_of_integers_keeps_its_fraction():
+    means = run_once(lambda x: (ops.reduce_mean(x), ops.reduce_mean(x > 1)), np.array([1, 2]))
+    assert means == (1.5, 0.5)
+
+
 def test_options_may_be_lists_or_arrays_but_not_traced():
     x = jax.ShapeDtypeStruct((2, 3, 4), np.float32)
     for axis in ([0, 2], np.array([0, 2]), range(0, 3, 2)):
