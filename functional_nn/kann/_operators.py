@@ -5,6 +5,7 @@ These give the right values. `_faults` has the places where KANN itself does not
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ def apply_random(node: Node, inputs: Sequence[Array], draw: Array) -> Array:
 
 def apply(node: Node, inputs: Sequence[Array]) -> Array:
     """The value of an operator that is not random."""
+    if node.op in _ELEMENTWISE:
+        return _channels_last(_ELEMENTWISE[node.op], *inputs)
     if node.op in _PLAIN:
         return _PLAIN[node.op](*inputs)
     if node.op in _WINDOWED:
@@ -33,17 +36,29 @@ def apply(node: Node, inputs: Sequence[Array]) -> Array:
     return _PARAMETERISED[node.op](node.integers, *inputs)
 
 
+def _channels_last(op: Callable[..., Array], *arrays: Array) -> Array:
+    """``op`` in the layout of `ops`. Between two operators that use this, the moves cancel."""
+    if arrays[0].ndim < 3:
+        return op(*arrays)
+    return jnp.moveaxis(op(*(jnp.moveaxis(x, 1, -1) for x in arrays)), -1, 1)
+
+
+def _moved(axis: int, rank: int) -> int:
+    """Where `_channels_last` puts an axis."""
+    return axis if rank < 3 or axis == 0 else rank - 1 if axis == 1 else axis - 1
+
+
 def _convolve(windows: Sequence[Window], x: Array, weights: Array) -> Array:
     """A true convolution, so with a flipped kernel, of channels-first input."""
     spatial = tuple(range(2, weights.ndim))
     kernel = jnp.flip(weights, spatial).transpose(*spatial, 1, 0)
     conv = ops.conv1d if len(windows) == 1 else ops.conv2d
-    return jnp.moveaxis(conv(jnp.moveaxis(x, 1, -1), kernel, **_placement(windows)), -1, 1)
+    return _channels_last(lambda x: conv(x, kernel, **_placement(windows)), x)
 
 
 def _pool(pool: Callable[..., Array], windows: Sequence[Window], x: Array) -> Array:
     sizes = tuple(window.size for window in windows)
-    return jnp.moveaxis(pool(jnp.moveaxis(x, 1, -1), sizes, **_placement(windows)), -1, 1)
+    return _channels_last(lambda x: pool(x, sizes, **_placement(windows)), x)
 
 
 def _placement(windows: Sequence[Window]) -> dict[str, Any]:
@@ -55,6 +70,9 @@ def _placement(windows: Sequence[Window]) -> dict[str, Any]:
 
 def _cyclic(op: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """``op`` with the elements of ``b`` repeated, in order, until they cover ``a``."""
+    if a.ndim > 2 and isinstance(b.size, int) and (example := prod(a.shape[1:])) % b.size == 0:
+        b = jnp.tile(b.ravel(), example // b.size).reshape(1, *a.shape[1:])
+        return _channels_last(op, a, b)
     if a.shape[a.ndim - b.ndim :] == b.shape:
         return op(a, b)
     return op(a.reshape(a.size // b.size, b.size), b.ravel()).reshape(a.shape)
@@ -81,7 +99,12 @@ def _cost(loss: Callable[..., Array], prediction: Array, target: Array, *weights
 
 def _slice(parameters: Sequence[int], x: Array) -> Array:
     axis, start, end = parameters
-    return ops.slice(x, start, end, axis=axis)
+    return _channels_last(lambda x: ops.slice(x, start, end, axis=_moved(axis, x.ndim)), x)
+
+
+def _concatenate(parameters: Sequence[int], *parts: Array) -> Array:
+    axis = _moved(parameters[0], parts[0].ndim)
+    return _channels_last(lambda *parts: ops.concatenate(parts, axis=axis), *parts)
 
 
 def _attn_pool(parameters: Sequence[int], x: Array, queries: Array) -> Array:
@@ -90,12 +113,7 @@ def _attn_pool(parameters: Sequence[int], x: Array, queries: Array) -> Array:
     return pooled.reshape(x.shape[0], queries.size)
 
 
-_PLAIN: dict[str, Callable[..., Array]] = {
-    "add": partial(_cyclic, ops.add),
-    "sub": partial(_cyclic, ops.subtract),
-    "mul": partial(_cyclic, ops.multiply),
-    "cmul": _cmul,
-    "matmul": _matmul,
+_ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "square": ops.square,
     "sigm": ops.sigmoid,
     "tanh": ops.tanh,
@@ -105,6 +123,14 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "log": ops.log,
     "exp": ops.exp,
     "sin": ops.sin,
+}
+
+_PLAIN: dict[str, Callable[..., Array]] = {
+    "add": partial(_cyclic, ops.add),
+    "sub": partial(_cyclic, ops.subtract),
+    "mul": partial(_cyclic, ops.multiply),
+    "cmul": _cmul,
+    "matmul": _matmul,
     "softmax": ops.softmax,
     "stdnorm": ops.stdnorm,
     "avg": partial(_across, ops.average),
@@ -128,7 +154,7 @@ _PARAMETERISED: dict[str, Callable[..., Array]] = {
     "select": lambda which, *children: ops.select(children, which[0]),
     "reduce_sum": lambda axis, x: ops.reduce_sum(x, axis=axis[0]),
     "reduce_mean": lambda axis, x: ops.reduce_mean(x, axis=axis[0]),
-    "concat": lambda axis, *parts: ops.concatenate(parts, axis=axis[0]),
+    "concat": _concatenate,
     "reverse": lambda axis, x: ops.reverse(x, axis=axis[0]),
     "reshape": lambda shape, x: ops.reshape(x, reshaped(x.shape, shape)),
     "slice": _slice,

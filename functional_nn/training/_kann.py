@@ -13,6 +13,7 @@ from jax import Array
 from msgspec.structs import replace
 
 from functional_nn import data, kann
+from functional_nn._progress import track
 from functional_nn.data import ArraySource, Examples, Source, Splits
 from functional_nn.kann._files import side_files
 from functional_nn.kann._graph import Role
@@ -83,7 +84,8 @@ class KannTask(Task, frozen=True, tag="kann"):
                 examples = Examples("the input", np.asarray(given))
             _check_inputs(model, examples.x.shape[1:], examples.origin)
             source = _source(examples)
-            for slot in data.plan_epoch(source, min(len(source), _PREDICTION_BATCH)):
+            size = min(_PREDICTION_BATCH, 1 << (len(source) - 1).bit_length())  # Few to compile.
+            for slot in track(data.plan_epoch(source, size), "Predicting"):
                 outputs.append(np.asarray(forward(slot.load(source)["x"]))[: len(slot.rows)])
         return np.concatenate(outputs)
 
