@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from functional_nn import ops
 
@@ -27,20 +27,6 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, dic
         return function(*jax.tree.unflatten(structure, merged.values()))
 
     return jax.make_jaxpr(call)(*arrays.values()), arrays
-
-
-def walk(closed: Any, args: list[Any], visit: Callable[[JaxprEqn, list[Any]], Any]) -> list[Any]:
-    """Runs a jaxpr, with ``visit`` giving each equation's results from its operands."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-    known.update(zip(jaxpr.invars, args, strict=True))
-
-    def read(variables: Any) -> list[Any]:
-        return [each.val if isinstance(each, Literal) else known[each] for each in variables]
-
-    for equation in jaxpr.eqns:
-        known.update(zip(equation.outvars, visit(equation, read(equation.invars)), strict=True))
-    return read(jaxpr.outvars)
 
 
 def callee(equation: JaxprEqn) -> Any:

@@ -47,11 +47,11 @@ def check_gradients(
     results, pullback = jax.vjp(outputs, point)
     if not point or not results:
         raise TypeError("check_gradients: needs a floating-point argument and result.")
-    cotangents = [np.asarray(rng.normal(size=y.shape) * jnp.isfinite(y), y.dtype) for y in results]
-    (gradients,) = pullback(cotangents)
+    cotangents = [np.asarray(rng.normal(size=y.shape) * np.isfinite(y), y.dtype) for y in results]
+    gradients = {path: np.asarray(x, np.float64) for path, x in pullback(cotangents)[0].items()}
     wide = {path: np.asarray(x, np.float64) for path, x in point.items()}
     evaluate = jax.jit(outputs)
-    typical = max(float(jnp.nan_to_num(abs(each).mean(), posinf=0)) for each in gradients.values())
+    typical = max(np.nan_to_num(abs(x).sum() / (x.size or 1), posinf=0) for x in gradients.values())
 
     def projected(path: str, change: np.ndarray) -> np.ndarray:
         with jax.enable_x64():
@@ -64,7 +64,7 @@ def check_gradients(
         step = _STEP * np.maximum(abs(wide[path]), 1)
         ahead, behind = (projected(path, sign * step * direction) for sign in (1, -1))
         measured = (ahead - behind) / 2
-        claimed = np.asarray(gradients[path], np.float64) * step * direction
+        claimed = gradients[path] * step * direction
         # A gradient that should be zero leaves only rounding: the differences', and its own.
         floors = 1e-10 * ahead, 1e-2 * typical * step
         scale = max(np.linalg.norm(each.ravel()) for each in (claimed, measured, *floors))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from functional_nn._jaxprs import walk
 from functional_nn.debug._equations import (
     callee,
     describe,
@@ -14,7 +15,6 @@ from functional_nn.debug._equations import (
     is_operator,
     operator_name,
     trace,
-    walk,
 )
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
+from functional_nn._jaxprs import bind, walk
 from functional_nn.debug._equations import (
     callee,
     describe,
@@ -16,7 +18,6 @@ from functional_nn.debug._equations import (
     operator_name,
     source_line,
     trace,
-    walk,
 )
 
 # The operators that run their caller's functions, and their cores.
@@ -80,15 +81,14 @@ def find_first_nan(function: Callable[..., Any], *args: Any) -> NanSource | None
 
 
 def _has_nan(values: list[Any]) -> bool:
-    arrays = map(jnp.asarray, values)
-    return any(jnp.issubdtype(x.dtype, jnp.inexact) and jnp.isnan(x).any() for x in arrays)
+    # In NumPy, since JAX would compile a check for each shape.
+    floats = (x for x in values if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+    return any(np.isnan(np.asarray(x)).any() for x in floats)
 
 
 def _search(closed: Any, args: list[Any], steps: tuple[int, ...]) -> Any:
     def visit(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        primitive = equation.primitive
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-        results = results if primitive.multiple_results else [results]
+        results = list(bind(equation, operands))
         if _has_nan(results):
             _search_within(equation, operands, steps)
             name, backward = operator_name(equation), is_backward(equation)
