@@ -1,10 +1,11 @@
 """A table's columns as features: scaled numbers, dates and one-hot categories."""
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from functional_nn.data._cells import category_key, code_key
 from functional_nn.data._csv import read_table
 from functional_nn.data._examples import Examples
 from functional_nn.data._frames import table_from
-from functional_nn.data._table import Table, listing
+from functional_nn.data._table import Table, listing, map_columns
 
 # The rarer values of a text column share the all-zero code with values that training never saw.
 _MAX_CATEGORIES = 256
@@ -88,13 +89,13 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind"):
     def features(self) -> list[Feature]:
         return [Feature(f"{self.name} = {category}") for category in self.categories]
 
-    def positions(self, table: Table) -> np.ndarray:
+    def encode(self, table: Table) -> list[np.ndarray]:
         """Each row's position in ``categories``, or -1."""
         known = {category: index for index, category in enumerate(self.categories)}
         known = {code_key(category): index for category, index in known.items()} | known
         spellings, codes = table.spellings(self.name)
         keys = map(category_key, spellings.to_pylist())
-        return np.array([known.get(key, known.get(code_key(key), -1)) for key in keys])[codes]
+        return [np.array([known.get(key, known.get(code_key(key), -1)) for key in keys])[codes]]
 
 
 class Kinds(NamedTuple):
@@ -121,7 +122,8 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         cls, table: Table, rows: np.ndarray, names: Sequence[str], target: str, kinds: Kinds
     ) -> "Columns":
         """Learns the columns ``names`` from ``rows``."""
-        learnt = {name: _learn(table, rows, name, kinds, alone=len(names) == 1) for name in names}
+        learn = partial(_learn, table, rows, kinds=kinds, alone=len(names) == 1)
+        learnt = dict(zip(names, map_columns(learn, names, len(table)), strict=True))
         features = [column for column in learnt.values() if column]
         if not features:
             raise ValueError(f"{table.path} has no column to learn from beside {target!r}.")
@@ -172,11 +174,16 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         packed = np.empty((len(numeric) + len(starts), len(table)), np.float32)
         texts = [column for column in self.features if isinstance(column, TextColumn)]
         others = [column for column in self.features if not isinstance(column, TextColumn)]
-        for index, values in enumerate(v for column in others for v in column.encode(table)):
-            packed[index] = values
-            packed[index, np.isnan(packed[index])] = 0
-        for index, column in enumerate(texts, len(numeric)):
-            packed[index] = column.positions(table)
+        ends = itertools.accumulate(len(column.features()) for column in others)
+        jobs = [*zip(others, ends, strict=True), *zip(texts, itertools.count(len(numeric) + 1))]
+
+        def fill(job: tuple[Any, int]) -> None:
+            column, end = job
+            values = column.encode(table)
+            (block := packed[end - len(values) : end])[:] = values
+            block[np.isnan(block)] = 0
+
+        map_columns(fill, jobs, len(table))
         return Examples(str(table.path), np.ascontiguousarray(packed.T), unpack=self._unpack)
 
     def _unpack(self, packed: np.ndarray) -> np.ndarray:
@@ -186,9 +193,8 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         features = np.zeros((len(packed), *self.shape), np.float32)
         features[:, numeric] = packed[:, : len(numeric)]
         positions = packed[:, len(numeric) :].astype(np.intp)
-        features[np.arange(len(packed))[:, None], starts + np.maximum(positions, 0)] = (
-            positions >= 0
-        )
+        places = starts + np.maximum(positions, 0)
+        features[np.arange(len(packed))[:, None], places] = positions >= 0
         return features
 
     def normalize(self, x: Any) -> Any:

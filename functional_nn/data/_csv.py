@@ -17,7 +17,7 @@ import pyarrow.csv
 from functional_nn.data._cells import MISSING, TEXT, are_numbers, decimal_mark
 from functional_nn.data._files import read_text
 from functional_nn.data._frames import read_parquet
-from functional_nn.data._table import Table, name_key
+from functional_nn.data._table import Table, map_columns, name_key
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 # In order of preference, since a file with semicolons and decimal commas splits evenly on both.
@@ -146,7 +146,7 @@ class _Body:
             )
         except pa.ArrowInvalid:
             return None
-        columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
+        columns = map_columns(_stripped, table.columns, len(table))
         if any(pc.not_equal(column, "").true_count for column in columns[width:]):
             return None
         del columns[width:]
@@ -154,6 +154,10 @@ class _Body:
             if (found := _rows_equal_to(unwanted, columns)) is not None:
                 columns = [column.filter(pc.invert(found)) for column in columns]
         return columns
+
+
+def _stripped(column: pa.ChunkedArray) -> pa.Array:
+    return pc.utf8_trim_whitespace(column).combine_chunks()
 
 
 def _rows_equal_to(cells: list[str], columns: list[pa.Array]) -> pa.Array | None:

@@ -54,11 +54,12 @@ class Examples:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """These inputs, in memory, with floating-point ones as finite float32."""
-        x = np.asarray(self.x[rows])
+        x = np.asarray(self.x)[rows]
         if x.dtype.kind != "f":
             return x.astype(x.dtype.newbyteorder("="), copy=False)
-        with np.errstate(over="ignore"):
-            x = check_finite(x.astype(np.float32, copy=False), rows, self.origin)
+        if x.dtype != np.float32 or self.x.nbytes > _CHECKED_BYTES:
+            with np.errstate(over="ignore"):
+                x = check_finite(x.astype(np.float32, copy=False), rows, self.origin)
         return self.unpack(x) if self.unpack else x
 
 

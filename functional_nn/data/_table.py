@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +18,9 @@ from functional_nn.data._dates import are_dates, parse_dates
 # With this share of numbers or dates in a column, its other cells are mistakes.
 _CLEAR_MAJORITY = 0.8
 _LISTED_NAMES = 30
+_THREADED_ROWS = 10_000
+
+_Result = TypeVar("_Result")
 
 
 @lru_cache(maxsize=2**16)
@@ -28,6 +33,16 @@ def listing(names: Sequence[str]) -> str:
     """The first names, and how many more there are."""
     rest = len(names) - _LISTED_NAMES
     return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def map_columns(
+    function: Callable[[Any], _Result], columns: Sequence[Any], rows: int
+) -> list[_Result]:
+    """``function`` of each column, on every core if they are long: Arrow lets threads run."""
+    if rows < _THREADED_ROWS:
+        return list(map(function, columns))
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return list(pool.map(function, columns))
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,9 @@ class Table:
     locate: Callable[[int], str]
     has_header: bool = True
     decimal: cells.Decimal = "."
+    # A column is parsed to learn from it, and needed again to encode it.
+    _numbers: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _dates: dict[tuple[str, bool | None], np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -93,7 +111,10 @@ class Table:
 
     def dates(self, name: str, day_first: bool | None) -> tuple[np.ndarray, bool | None]:
         """A column as days since 1970, and its order: see :func:`parse_dates`."""
-        return parse_dates(self._values(name), day_first, partial(self.place, name))
+        if (name, day_first) not in self._dates:
+            days, day_first = parse_dates(self._values(name), day_first, partial(self.place, name))
+            self._dates[name, day_first] = days
+        return self._dates[name, day_first], day_first
 
     def spellings(self, name: str, rows: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
         """The different cells in a column, or in these rows of it, and which each row has."""
@@ -124,7 +145,3 @@ class Table:
         for index, name in enumerate(self.names):
             positions.setdefault(name_key(name), []).append(index)
         return positions
-
-    @cached_property
-    def _numbers(self) -> dict[str, np.ndarray]:
-        return {}

@@ -87,6 +87,14 @@ def test_features_are_scaled_by_the_training_rows_alone(tmp_path):
     assert features[:, 3:].tolist() == [[0, 1], [1, 0], [0, 1], [0, 0], [1, 0], [0, 1]]
 
 
+def test_a_long_table_gives_the_same_on_threads(tmp_path):
+    header, _, rows = CLEAN.partition("\n")
+    short, long = read(tmp_path, CLEAN), read(tmp_path, f"{header}\n{rows * 2000}", "long.csv")
+    columns = learn(long)
+    assert columns.describe() == ["numbers: length, mass", "categories: colour (3)"]
+    np.testing.assert_array_equal(encode(columns, long), np.tile(encode(columns, short), (2000, 1)))
+
+
 def test_a_large_offset_loses_no_digits(tmp_path):
     table = read(tmp_path, "time,y\n1700000000001,0\n1700000000003,1\n")
     assert encode(learn(table), table).ravel().tolist() == [-1, 1]

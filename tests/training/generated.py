@@ -48,6 +48,7 @@ def normalised_settings(table):
         f"model.name={__name__}:Normalised",
         "model.options.width=8",
         "train.batch_size=10",
+        "train.eval_batch_size=10",
         "train.patience=0",
         "optimizer.learning_rate=0.03",
     ]
