@@ -7,13 +7,17 @@ from jax.experimental import pallas as pl
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.loops import Cover, Index, Ref, chunks, loop
 
-_BAND_ROWS = 4
+_BAND_ROWS = 16  # Read across the whole matrix a band at a time, so that prefetching works.
 
 
 def _copy_band(source_ref: Ref, top: Index, left: Index, band_ref: Ref, transposed: bool) -> None:
     (depth, width), lanes = band_ref.shape, current_cpu().lanes
     if not transposed:
-        band_ref[...] = source_ref[pl.ds(top, depth), pl.ds(left, width)]
+
+        @loop(depth, unroll=4)
+        def _(row: Index) -> None:
+            band_ref[row] = source_ref[top + row, pl.ds(left, width)]
+
         return
 
     @chunks(width, lanes)

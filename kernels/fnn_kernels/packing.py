@@ -7,9 +7,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.loops import Cover, Ref, floats, loop, steps_for, unravel
-
-_BAND_ROWS = 16  # Read across the whole matrix a band at a time, so that prefetching works.
+from fnn_kernels.copies import pack_panels
+from fnn_kernels.loops import Cover, Index, Ref, floats, steps_for
 
 
 def pack(
@@ -24,11 +23,13 @@ def pack(
     if not transpose and len(origins) == 1 and matrix.shape == shape[1:]:
         return matrix[None]
     lanes = current_cpu().lanes
-    bands = Cover(depth, min(depth, lanes if transpose else _BAND_ROWS))
-    items = len(origins) * bands.blocks
-    work = Cover.of(items, items / steps_for(np.prod(shape) * 8 / lanes))
-    kernel = partial(_pack_kernel, bands=bands, work=work, transpose=transpose)
-    return cpu_call(kernel, floats(*shape), grid=work.blocks)(matrix, origins)
+    steps = steps_for(np.prod(shape) * 8 / lanes)
+    # Each step takes whole rows of the matrix, if there are enough.
+    by_block = transpose and len(origins) >= steps
+    blocks = Cover.of(len(origins), len(origins) / steps if by_block else len(origins))
+    bands = Cover.of(depth, depth if by_block else depth / steps, lanes)
+    kernel = partial(_pack_kernel, blocks=blocks, bands=bands, transpose=transpose)
+    return cpu_call(kernel, floats(*shape), grid=(blocks.blocks, bands.blocks))(matrix, origins)
 
 
 def _pack_kernel(
@@ -36,25 +37,14 @@ def _pack_kernel(
     origins_ref: Ref,
     packed_ref: Ref,
     *,
+    blocks: Cover,
     bands: Cover,
-    work: Cover,
     transpose: bool,
 ) -> None:
-    blocks, width = packed_ref.shape[::2]
-    first = work.start(pl.program_id(0))
+    own, band = blocks.part(pl.program_id(0)), bands.part(pl.program_id(1))
 
-    @loop(work.size)
-    def _(item: int) -> None:
-        if transpose:
-            block, band = unravel(first + item, (blocks, bands.blocks))
-        else:
-            band, block = unravel(first + item, (bands.blocks, blocks))
-        top, left, start = origins_ref[block, 0], origins_ref[block, 1], bands.start(band)
-        if transpose:
-            tile = matrix_ref[pl.ds(top, width), pl.ds(left + start, bands.size)]
-            packed_ref[block, pl.ds(start, bands.size)] = tile.T
-            return
+    def corner(block: Index) -> tuple[Index, Index]:
+        top, left = origins_ref[own.start + block, 0], origins_ref[own.start + block, 1]
+        return (left + band.start, top) if transpose else (top + band.start, left)
 
-        @loop(bands.size, unroll=4)
-        def _(row: int) -> None:
-            packed_ref[block, start + row] = matrix_ref[top + start + row, pl.ds(left, width)]
+    pack_panels(matrix_ref, packed_ref.at[own, band], corner, transposed=transpose)

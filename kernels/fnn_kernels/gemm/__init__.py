@@ -8,7 +8,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.gemm.blocked import blocked, finished
 from fnn_kernels.gemm.dots import dots
 
-_FEW_DOTS = 9  # Fewer rows do not repay transposing the other operand.
+_FEW_DOTS = 6  # Fewer rows do not repay transposing the other operand.
 
 
 def gemm(
@@ -29,7 +29,7 @@ def gemm(
     elif columns < min(rows, lanes // 2 + 1) and columns * lanes <= max(depth, lanes):
         # Most lanes would be idle, so compute the transpose.
         y = gemm(right.T, a, transpose_b=not transpose_a)[0].T
-    elif transpose_b and rows <= _FEW_DOTS and (rows == 1 or rows * lanes <= depth):
+    elif transpose_b and rows <= _FEW_DOTS and (rows == 1 or 4 * rows * lanes <= depth):
         y = dots(left, b)
     else:
         return blocked(a, b, bias, transpose_a, transpose_b, relu, sum_b)
