@@ -33,7 +33,9 @@ def compiled(
     def checked(key: str, value: Any) -> Any:
         if key in options:
             return _as_option(op, value, key)
-        return _checked_operand(op, value, key) if key in parameters else value
+        if key not in parameters:
+            raise TypeError(f"{op}: {key} is not one of its arguments, {', '.join(parameters)}.")
+        return _checked_operand(op, value, key)
 
     @functools.wraps(function)
     def operator(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Recursion over binary trees, evaluating the nodes that are ready together."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -82,7 +83,8 @@ def fold_tree(
     xs = as_operands(_OP, xs, "xs")
     check_leading(_OP, xs, shape)
     if width is None:
-        width = int(np.clip(np.prod(shape) // 16, 1, 32))
+        size = math.prod(shape)
+        width = 32 if jax.export.is_symbolic_dim(size) else min(max(size // 16, 1), 32)
     elif width < 1:
         raise ValueError(f"{_OP}: width={width} must be at least 1.")
     children = as_operand(_OP, left, "left"), as_operand(_OP, right, "right")
@@ -218,7 +220,7 @@ def _take(tree: Any, rows: Array) -> Any:
 
 def _scatter(method: str, tree: Any, rows: Array, real: Array, updates: Any) -> Any:
     def leaf(x: Array, update: Array) -> Array:
-        at = x.at[jnp.where(real, rows, len(x))]
+        at = x.at[jnp.where(real, rows, x.shape[0])]
         return getattr(at, method)(update, mode="drop", wrap_negative_indices=False)
 
     return jax.tree.map(leaf, tree, updates)

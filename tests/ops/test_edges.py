@@ -206,6 +206,8 @@ def test_options_may_be_lists_or_arrays_but_not_traced():
     assert jax.eval_shape(lambda x: ops.reshape(x, [np.array(6), -1]), x).shape == (6, 4)
     with pytest.raises(TypeError, match=r"softmax: axis=\(0, 1\) must be an integer"):
         jax.eval_shape(partial(ops.softmax, axis=[0, 1]), x)
+    with pytest.raises(TypeError, match="softmax: dim is not one of its arguments"):
+        ops.softmax(np.ones(2), dim="last")
     with pytest.raises(TypeError, match="reduce_sum: axis is traced"):
         jax.eval_shape(lambda x, axis: ops.reduce_sum(x, axis=axis), x, 1)
 
