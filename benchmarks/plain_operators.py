@@ -160,7 +160,7 @@ def _lstm_output(cell: Any, a: Any, u: Any) -> Any:
     return nn.sigmoid(jnp.split(a + u, 4, -1)[3]) * jnp.tanh(cell)
 
 
-def _recurrence(gates: int) -> Any:
+def recurrence(gates: int) -> Any:
     def step(carry: Any, a: Any) -> Any:
         kernel, hidden, cell = carry
         u = hidden @ kernel
@@ -172,7 +172,7 @@ def _recurrence(gates: int) -> Any:
         return (kernel, hidden, cell), hidden
 
     def run(x: Any, input_kernel: Any, kernel: Any) -> Any:
-        zeros = jnp.zeros((len(x), len(kernel)))
+        zeros = jnp.zeros((len(x), len(kernel)), x.dtype)
         carry, ys = lax.scan(step, (kernel, zeros, zeros), x.swapaxes(0, 1) @ input_kernel)
         return ys.swapaxes(0, 1), carry[1:] if gates == 4 else carry[1]
 
@@ -246,7 +246,7 @@ def _networks(add: Any, n: int, uniform: Any, integers: Any) -> None:
         add(op, plain, state, uniform(n, 4 * depth), uniform(n, 4 * depth))
     for op, gates in ((ops.rnn, 1), (ops.gru, 3), (ops.lstm, 4)):
         kernels = ((uniform(depth, gates * depth) - 0.5) / depth**0.5 for _ in range(2))
-        add(op, _recurrence(gates), words, *kernels)
+        add(op, recurrence(gates), words, *kernels)
 
 
 def _images(add: Any, n: int, uniform: Any, integers: Any) -> None:
