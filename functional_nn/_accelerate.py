@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from flax import nnx
+from fnn_kernels.compiler.call import run_compiled
 from fnn_kernels.sharding import devices_request
 from fnn_kernels.tangents import live_jvp, of_operands_at
 from jax import Array
@@ -201,19 +202,9 @@ def _lowering(implementation: Callable[..., Array]) -> Any:
     return mlir.lower_fun(compute, multiple_results=False)
 
 
-@partial(jax.jit, static_argnames=("of", "devices"))
-def _bind_compiled(*operands: Array, of: Original, devices: Any) -> Array:
-    return accelerated_p.bind(*operands, of=of, devices=devices)
-
-
-def _evaluate(*operands: Array, of: Original, devices: Any) -> Array:
-    with jax.disable_jit(False):
-        return _bind_compiled(*operands, of=of, devices=devices)
-
-
 # The stand-in for the primitive and parameters in `of`.
 accelerated_p = Primitive("accelerated")
-accelerated_p.def_impl(_evaluate)
+accelerated_p.def_impl(run_compiled(accelerated_p))
 accelerated_p.def_effectful_abstract_eval(
     lambda *operands, of, devices: of[0].abstract_eval(*operands, **dict(of[1]))
 )

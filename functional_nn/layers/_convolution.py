@@ -5,12 +5,13 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer
 from jax import Array
 from jax.typing import DTypeLike
 
 from functional_nn import ops
+from functional_nn.layers._arguments import check_rngs, promoted
+from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._windows import Padding, Sizes, as_tuples, per_axis
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -38,6 +39,8 @@ class _Convolution(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         name = type(self).__name__
+        check_rngs(self, rngs)
+        activation_function(name, activation)
         if groups < 1 or in_features % groups or out_features % groups:
             raise ValueError(
                 f"{name}: groups={groups} must divide both in_features={in_features} and "
@@ -53,9 +56,8 @@ class _Convolution(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
-        bias = None if self.bias is None else self.bias[...]
         return type(self).operator(
-            *promote_dtype((x, self.kernel[...], bias), dtype=self.dtype),
+            *promoted(self, self.dtype, x, self.kernel, self.bias),
             stride=self.stride,
             padding=self.padding,
             dilation=self.dilation,

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops._checks import as_floating, check_choice, check_rank, check_shape
+from functional_nn.ops._compiled import compiled
 from functional_nn.ops._convolution_rules import Pass, convolve
 from functional_nn.ops._named_activations import activation_function
 from functional_nn.ops._windows import (
@@ -20,13 +21,12 @@ from functional_nn.ops._windows import (
     pad_axes,
     per_axis,
     spatial_layout,
-    windowed,
 )
 
 Precision = str | lax.Precision | None
 
 
-@windowed
+@compiled
 def conv2d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -70,7 +70,7 @@ def conv2d(
     return _checked_convolution("conv2d", 2, False, x, kernel, bias, *options)
 
 
-@windowed
+@compiled
 def conv1d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -93,7 +93,7 @@ def conv1d(
     return _checked_convolution("conv1d", 1, False, x, kernel, bias, *options)
 
 
-@windowed
+@compiled
 def conv_transpose2d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -122,7 +122,7 @@ def conv_transpose2d(
     return _checked_convolution("conv_transpose2d", 2, True, x, kernel, bias, *options)
 
 
-@windowed
+@compiled
 def conv_transpose1d(
     x: ArrayLike,
     kernel: ArrayLike,

@@ -9,19 +9,19 @@ from fnn_kernels.geometry import Windows
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops._checks import as_array, as_floating, check_rank, check_shape
-from functional_nn.ops._differentiable import compiled, differentiable
+from functional_nn.ops._checks import as_floating, as_operand, check_rank, check_shape
+from functional_nn.ops._compiled import compiled
+from functional_nn.ops._differentiable import differentiable
 from functional_nn.ops._windows import (
     Padding,
     Sizes,
     make_windows,
     per_axis,
     spatial_layout,
-    windowed,
 )
 
 
-@partial(windowed, leading=1)
+@partial(compiled, static=("window",))
 def max_pool2d(
     x: ArrayLike,
     window: Sizes,
@@ -50,7 +50,7 @@ def max_pool2d(
     return maximum(windows, implementation, x)
 
 
-@partial(windowed, leading=1)
+@partial(compiled, static=("window",))
 def max_pool1d(
     x: ArrayLike,
     window: Sizes,
@@ -67,7 +67,7 @@ def max_pool1d(
     return maximum(windows, implementation, x[:, None])[:, 0]
 
 
-@partial(windowed, leading=1)
+@partial(compiled, static=("window",))
 def avg_pool2d(
     x: ArrayLike,
     window: Sizes,
@@ -91,7 +91,7 @@ def avg_pool2d(
     return total(windows, implementation, _divisor(windows, count_padding), x)
 
 
-@partial(windowed, leading=1)
+@partial(compiled, static=("window",))
 def avg_pool1d(
     x: ArrayLike,
     window: Sizes,
@@ -127,7 +127,7 @@ def global_avg_pool(x: ArrayLike, *, implementation: Implementation = None) -> A
     return total(windows, implementation, windows.taps, x)[:, 0, 0]
 
 
-@partial(windowed, leading=2)
+@partial(compiled, static=("window",))
 def masked_max_pool1d(
     x: ArrayLike, mask: ArrayLike, window: int, *, implementation: Implementation = None
 ) -> Array:
@@ -146,7 +146,7 @@ def masked_max_pool1d(
         ``[batch, ceil(length / window), channels]``.
     """
     op = "masked_max_pool1d"
-    x, mask = as_floating(op, x), as_array(mask)
+    x, mask = as_floating(op, x), as_operand(op, mask, "mask")
     check_rank(op, x, 3, layout=spatial_layout(1))
     check_shape(op, mask, x.shape[:2], "mask")
     (size,) = per_axis(op, "window", window, 1)

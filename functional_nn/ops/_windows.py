@@ -1,35 +1,15 @@
 """Turns the window options of convolution and pooling into a checked geometry."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
-import jax
 from fnn_kernels.geometry import Axis, Windows
 from jax import Array
 
-from functional_nn.ops._differentiable import F
-
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
-
-
-def windowed(function: F, *, leading: int = 3) -> F:
-    """Compiles a public operator whole, as ``compiled`` does, and lets its options be lists.
-
-    Every parameter after the ``leading`` arrays is an option.
-    """
-    parameters = list(inspect.signature(function).parameters)
-    core = jax.jit(function, static_argnames=parameters[leading:], inline=True)
-
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        hashable = {name: as_tuples(value) for name, value in options.items()}
-        return core(*args[:leading], *map(as_tuples, args[leading:]), **hashable)
-
-    return cast(F, call)
 
 
 def as_tuples(value: Any) -> Any:

@@ -91,6 +91,13 @@ def test_random_geometry_with_each_tile_set(method, seed):
     check_random_case(seed, method)
 
 
+def test_a_wide_1x1_convolution_is_a_matrix_product():
+    conv = Convolution(Windows(Axis(9), Axis(7)))
+    arrays = operands(np.random.default_rng(0), conv.windows, 5, 70, 33)
+    with guarded_kernels():
+        assert_right(by_choice(*arrays, conv), arrays, conv)
+
+
 @pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
 def test_kernels_are_real_pallas(method):
     groups, sizes = (5, (1, 1)) if method is by_choice else (1, (4, 5))

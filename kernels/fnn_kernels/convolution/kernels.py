@@ -9,8 +9,12 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.convolution import depthwise, direct, direct_gradient, scatter
 from fnn_kernels.convolution.channels import Channels, pack_kernel
 from fnn_kernels.convolution.winograd import forward, gradient, plans
-from fnn_kernels.geometry import Convolution, Windows
+from fnn_kernels.dispatch import weights_are_frozen
+from fnn_kernels.gemm import gemm
+from fnn_kernels.geometry import Axis, Convolution, Windows
 from fnn_kernels.loops import cdiv
+
+_PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
 
 
 def _direct_cycles(windows: Windows, batch: int, channels: Channels) -> float:
@@ -41,10 +45,22 @@ def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
     return jnp.repeat(x, multiplier, 3) if multiplier > 1 else x
 
 
+def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
+    pointwise = all(axis == Axis(axis.size) for axis in conv.windows)
+    return pointwise and conv.groups == 1 and min(inputs, outputs) >= _PRODUCT_CHANNELS
+
+
+def _pointwise(x: Array, kernel: Array, bias: Array | None, **options: bool) -> Array:
+    (y,) = gemm(x.reshape(-1, x.shape[3]), kernel[0, 0], bias, **options)
+    return y.reshape(*x.shape[:3], -1)
+
+
 def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
     windows = conv.windows
     if (repeated := _depthwise_input(x, kernel.shape[3], conv)) is not None:
         return depthwise.convolve(repeated, kernel, bias, windows, relu=relu, transposed=False)
+    if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
+        return _pointwise(x, kernel, bias, relu=relu)
     channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
     packed = pack_kernel(kernel, channels)
     if _may_use_winograd(conv, channels):
@@ -61,6 +77,8 @@ def input_gradient(
     is_depthwise = kernel.shape[2] == 1 and 1 < conv.groups == dy.shape[3]
     if is_depthwise and (1, 1) in (windows.stride, windows.dilation):
         return depthwise.convolve(dy, kernel, bias, windows, relu=relu, transposed=True)
+    if _is_plain_product(conv, *kernel.shape[2:]):
+        return _pointwise(dy, kernel, bias, relu=relu, transpose_b=True)
     channels = Channels.of(dy.shape[3], kernel.shape[2] * conv.groups, conv.groups)
     spread = scatter.plan(windows, batch, channels)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
@@ -81,6 +99,9 @@ def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     windows, outputs = conv.windows, dy.shape[3]
     if (repeated := _depthwise_input(x, outputs, conv)) is not None:
         return depthwise.kernel_gradient(repeated, dy, windows)
+    if _is_plain_product(conv, x.shape[3], outputs):
+        (sums,) = gemm(x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs), transpose_a=True)
+        return sums[None, None]
     channels = Channels.of(x.shape[3], outputs, conv.groups)
     if _may_use_winograd(conv, channels):
         cycles = _direct_cycles(windows, len(x), channels)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from fnn_kernels.geometry import Axis, Windows
+from fnn_kernels.precision import wide
 
 _NOWHERE = np.iinfo(np.int32).max
 
@@ -47,10 +48,9 @@ def maximum_with_positions(x: Array, *, windows: Windows) -> tuple[Array, Array]
 
 def maximum_gradient(dy: Array, positions: Array, *, windows: Windows) -> Array:
     batch, _, _, channels = dy.shape
-    wide = dy.astype(jnp.promote_types(dy.dtype, np.float32))
-    dx = jnp.zeros_like(wide, shape=(batch, *windows.input_size, channels))
+    dx = jnp.zeros_like(wide(dy), shape=(batch, *windows.input_size, channels))
     scatter = jax.vmap(jax.vmap(lambda into, at, values: into.at[at].add(values), 1, 1))
-    summed = scatter(_pixels(dx), _pixels(positions), _pixels(wide))
+    summed = scatter(_pixels(dx), _pixels(positions), _pixels(wide(dy)))
     return summed.reshape(dx.shape).astype(dy.dtype)
 
 
@@ -61,8 +61,7 @@ def _taps_inside(axis: Axis) -> Array:
 
 def total(x: Array, *, windows: Windows, divisor: int | None) -> Array:
     """Each window's sum over ``divisor``, which by default counts its taps inside the input."""
-    wide = x.astype(jnp.promote_types(x.dtype, np.float32))
-    sums = _reduce(wide, 0.0, lax.add, windows)
+    sums = _reduce(wide(x), 0.0, lax.add, windows)
     if divisor is None:
         counts = _taps_inside(windows.rows)[:, None] * _taps_inside(windows.columns)
         return (sums / counts[:, :, None].astype(sums.dtype)).astype(x.dtype)
