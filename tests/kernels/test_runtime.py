@@ -1,11 +1,13 @@
 """The FFI runtime, the disk cache and the generated code."""
 
 import ctypes
+import gc
 import os
 import re
 import resource
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -74,18 +76,38 @@ def test_scratch_that_cannot_be_had_is_an_error(monkeypatch, tmp_path):
 
 def test_the_cache_rebuilds_damage_and_survives_a_bad_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
-    assert cache.fetch("key", lambda: b"first") == b"first"
-    assert cache.fetch("key", lambda: b"second") == b"first"
-    (entry,) = tmp_path.iterdir()
-    for damaged in (entry.read_bytes()[:-1], b""):
-        entry.write_bytes(damaged)
-        assert cache.fetch("key", lambda: b"rebuilt") == b"rebuilt"
-    assert cache.fetch("key", lambda: b"again") == b"rebuilt"
+    entry = cache.Entry.of("key")
+    assert entry.read() is None
+    assert entry.write(b"first") == entry.read() == b"first"
+    assert list(tmp_path.iterdir()) == [entry.path]
+    for damaged in (entry.path.read_bytes()[:-1], b""):
+        entry.path.write_bytes(damaged)
+        assert entry.read() is None
+    assert entry.write(b"rebuilt") == entry.read() == b"rebuilt"
     with monkeypatch.context() as patch:
         patch.setattr(codegen, "identity", lambda: "another processor")
-        assert cache.fetch("key", lambda: b"theirs") == b"theirs"
-    monkeypatch.setenv("FNN_CACHE_DIR", str(entry / "below a file"))
-    assert cache.fetch("key", lambda: b"uncached") == b"uncached"
+        assert cache.Entry.of("key").read() is None
+    monkeypatch.setenv("FNN_CACHE_DIR", str(entry.path / "below a file"))
+    assert cache.Entry.of("key").write(b"uncached") == b"uncached"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_call_waits_for_its_code_and_fails_without_it(tmp_path, monkeypatch):
+    x, compile_object = np.ones((16, 8), np.float32), codegen.compile_object
+    before = sys.getswitchinterval()
+
+    def slowly(text):
+        time.sleep(0.3)
+        return compile_object(text)
+
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(codegen, "compile_object", slowly)
+    assert (scaled(1234)(x) == 1234).all()
+    monkeypatch.setattr(codegen, "compile_object", lambda text: compile_object("nonsense"))
+    with pytest.raises(Exception, match="could not be compiled"):
+        scaled(4321)(x).block_until_ready()
+    assert gc.isenabled()
+    assert sys.getswitchinterval() == pytest.approx(before, rel=0.01)
 
 
 def test_only_the_package_s_own_kernels_skip_tracing():

@@ -8,9 +8,8 @@ import os
 import sys
 import tempfile
 import types
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,28 +25,38 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The machine code stored under ``key`` for this processor, built if absent or damaged."""
-    folder = Path(os.environ.get("FNN_CACHE_DIR") or platformdirs.user_cache_dir("fnn-kernels"))
-    path = folder / digest(key, codegen.identity())
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        # An entry is code that we run, so only our own user's will do.
-        if os.fstat(file.fileno()).st_uid == os.geteuid():
-            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(path, code):
-                return code
-    code = build()
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder) as draft:
-            draft.write(_checksum(path, code) + code)
-            draft.flush()
-            os.replace(draft.name, path)
-    return code
+class Entry(NamedTuple):
+    """The file for one piece of machine code."""
 
+    path: Path
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+    @classmethod
+    def of(cls, key: str) -> "Entry":
+        folder = os.environ.get("FNN_CACHE_DIR") or platformdirs.user_cache_dir("fnn-kernels")
+        return cls(Path(folder, digest(key, codegen.identity())))
+
+    def read(self) -> bytes | None:
+        """The code, unless it is absent or damaged."""
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            # An entry is code that we run, so only our own user's will do.
+            if os.fstat(file.fileno()).st_uid == os.geteuid():
+                checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+                if checksum == self._checksum(code):
+                    return code
+        return None
+
+    def write(self, code: bytes) -> bytes:
+        """Stores the code, and returns it."""
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.path.parent) as draft:
+                draft.write(self._checksum(code) + code)
+                draft.flush()
+                os.replace(draft.name, self.path)
+        return code
+
+    def _checksum(self, code: bytes) -> bytes:
+        return hashlib.sha256(self.path.name.encode() + code).digest()
 
 
 def fingerprint(value: Any) -> str | None:

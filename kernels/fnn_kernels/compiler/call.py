@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from fnn_kernels.compiler.cpus import current_cpu
 from fnn_kernels.compiler.program import Buffer, Kernel, Program
@@ -124,6 +124,12 @@ def _batch(
     return results, [0] * len(results)
 
 
+def _refuse_gradient(*_: Any, program: Program) -> Any:
+    raise NotImplementedError(
+        f"cpu_call: the kernel {program} has no gradient. Give its caller one with jax.custom_vjp."
+    )
+
+
 def run_compiled(primitive: Primitive) -> Callable[..., Any]:
     """An eager implementation for a primitive that has only a lowering."""
 
@@ -144,3 +150,4 @@ cpu_call_p.def_impl(run_compiled(cpu_call_p))
 cpu_call_p.def_abstract_eval(_result_types)
 mlir.register_lowering(cpu_call_p, _lower, platform="cpu")
 batching.primitive_batchers[cpu_call_p] = _batch
+ad.primitive_jvps[cpu_call_p] = _refuse_gradient

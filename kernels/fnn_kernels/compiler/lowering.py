@@ -92,7 +92,8 @@ class Context(Registers):
     def _emit(self, equation: Equation, operands: Sequence[Any]) -> Sequence[Any]:
         name = equation.primitive.name
         if name not in _rules:
-            raise NotImplementedError(f"the primitive {name!r} has no lowering rule")
+            hint = "; fnn_kernels.matmul.product multiplies tiles" * (name == "dot_general")
+            raise NotImplementedError(f"the primitive {name!r} has no lowering rule{hint}")
         for result in equation.outvars:
             shape = result.aval.shape
             count = math.prod(shape[:-1]) * self.vector_count(shape[-1] if shape else 1)

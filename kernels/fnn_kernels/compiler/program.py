@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import math
 import os
 import sys
@@ -16,7 +17,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from llvmlite import ir
 
-from fnn_kernels.compiler import cache, codegen, rules, runtime  # noqa: F401 (registers the rules)
+from fnn_kernels.compiler import background, cache, codegen, rules, runtime  # noqa: F401
 from fnn_kernels.compiler.builder import I32, I64, PTR, VOID, Builder
 from fnn_kernels.compiler.cpus import Cpu, use_cpu
 from fnn_kernels.compiler.lowering import Context
@@ -36,6 +37,18 @@ def _standard_settings() -> Iterator[None]:
         jax.disable_jit(False),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Building IR makes so many objects that Python would keep searching its whole heap."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 class Buffer(NamedTuple):
@@ -88,6 +101,7 @@ class Kernel:
         return run
 
     @functools.cached_property
+    @_collector_paused()
     def step_ir(self) -> str:
         """The IR of ``kernel(step, *refs)``."""
         types = [jax.ShapeDtypeStruct(*buffer) for buffer in self.given]
@@ -183,21 +197,24 @@ class Program:
         b.ret_void()
         return b.function
 
-    def _compile(self) -> bytes:
-        if os.environ.get("FNN_DEBUG"):
-            print(codegen.assembly(self.module_ir()), file=sys.stderr)
-        return codegen.compile_object(self.module_ir())
-
     def register(self) -> str:
         """Makes the program known to XLA, and returns its name there."""
         name = self.name
-        if name not in _registered:
-            debugging = os.environ.get("FNN_DEBUG")
-            code = self._compile() if debugging else cache.fetch(name, self._compile)
-            with _registration:
-                if name not in _registered:
-                    runtime.start()
-                    handler = ctypes.CFUNCTYPE(None)(codegen.load(code, name))
-                    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-                    _registered.add(name)
+        with _registration:
+            if name not in _registered:
+                runtime.start()
+                handler = ctypes.CFUNCTYPE(None)(self._handler())
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+                _registered.add(name)
         return name
+
+    def _handler(self) -> int:
+        name, entry = self.name, cache.Entry.of(self.name)
+        if os.environ.get("FNN_DEBUG"):
+            print(codegen.assembly(self.module_ir()), file=sys.stderr)
+        if code := entry.read():
+            return codegen.load(code, name)
+        text = self.module_ir()
+        return background.handler(
+            lambda: codegen.load(entry.write(codegen.compile_object(text)), name)
+        )

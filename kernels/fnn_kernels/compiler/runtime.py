@@ -29,21 +29,34 @@ _CURSORS = 2 * ALIGNMENT
 # The last steps usually end within microseconds, sooner than a sleeping thread can be woken.
 _SPINS, _YIELDS, _SLEEP_MICROSECONDS = 20_000, 2_000, 50
 
+_NO_MEMORY = "RESOURCE_EXHAUSTED", "could not allocate its working memory"
+
 
 @functools.cache
 def start() -> None:
     """Links the runtime into the process."""
     module = ir.Module()
-    key = ir.GlobalVariable(module, I64, "scratch_key")
-    key.initializer, key.linkage = I64(0), "internal"
+    key = define_variable(module, "scratch_key", I64)
     for define in (_define_start, _define_scratch):
         define(module, key)
     for define_next in (_define_work, _define_release, _define_helper, _define_run):
         define_next(module)
-    text = str(module)
-    address = codegen.load(cache.fetch(text, lambda: codegen.compile_object(text)), "fnn_start")
-    if error := ctypes.CFUNCTYPE(ctypes.c_int)(address)():
+    if error := ctypes.CFUNCTYPE(ctypes.c_int)(link(module, "fnn_start"))():
         raise OSError(error, f"cannot set up the kernels' scratch memory: {os.strerror(error)}")
+
+
+def link(module: ir.Module, symbol: str) -> int:
+    """Compiles and loads a module, and returns a function's address."""
+    text = str(module)
+    entry = cache.Entry.of(text)
+    return codegen.load(entry.read() or entry.write(codegen.compile_object(text)), symbol)
+
+
+def define_variable(module: ir.Module, name: str, kind: ir.Type) -> Value:
+    """The address of a new variable, which starts as zeros."""
+    variable = ir.GlobalVariable(module, kind, name)
+    variable.initializer, variable.linkage, variable.type = kind(None), "internal", PTR
+    return variable
 
 
 def _define_start(module: ir.Module, key: Value) -> None:
@@ -56,7 +69,7 @@ def _define_scratch(module: ir.Module, key: Value) -> None:
     """scratch(size): this thread's memory, or null. It is kept, so it stays mapped and cached."""
     b = Builder(module, "scratch", PTR, [I64], public=False)
     (size,) = b.args
-    slot = b.load(key)
+    slot = b.read(key, 0, I64)
     held = b.invoke("pthread_getspecific", PTR, slot)
     with b.if_then(b.icmp_unsigned("!=", held, NULL)):
         with b.if_then(b.icmp_unsigned(">=", b.read(held, 0, I64), size)):
@@ -128,7 +141,7 @@ def _call_xla(b: Builder, frame: Value, name: str, result: Value = PTR, **fields
     return b.invoke_pointer(b.at(api, offset(f"Api.XLA_FFI_{name}")), result, request)
 
 
-def _answer_metadata_query(b: Builder, frame: Value) -> None:
+def answer_metadata_query(b: Builder, frame: Value) -> None:
     extension = b.read(frame, offset("CallFrame.extension_start"))
     with b.if_then(b.icmp_unsigned("!=", extension, NULL)):
         kind = b.read(extension, offset("Metadata_Extension.extension_base.type"), I32)
@@ -153,14 +166,15 @@ def _count_workers(b: Builder, frame: Value, steps: Value) -> Value:
     return b.invoke("llvm.smin.i64", I64, available, steps)
 
 
-def _return_error_if_null(b: Builder, frame: Value, memory: Value) -> None:
-    text = bytearray(b"a Pallas CPU kernel could not allocate its working memory\0")
+def fail_if_null(b: Builder, frame: Value, pointer: Value, code: str, problem: str) -> None:
+    """Returns an error to XLA."""
+    text = bytearray(f"a Pallas CPU kernel {problem}\0".encode())
     kind = ir.ArrayType(I8, len(text))
     message = ir.GlobalVariable(b.module, kind, b.module.get_unique_name("message"))
     message.initializer, message.linkage = kind(text), "internal"
-    with b.if_then(b.icmp_unsigned("==", memory, NULL)):
-        code = I32(ffi_header.constant("Error_Code_RESOURCE_EXHAUSTED"))
-        b.ret(_call_xla(b, frame, "Error_Create", message=message, errc=code))
+    with b.if_then(b.icmp_unsigned("==", pointer, NULL)):
+        number = I32(ffi_header.constant(f"Error_Code_{code}"))
+        b.ret(_call_xla(b, frame, "Error_Create", message=message, errc=number))
 
 
 def _new_job(b: Builder, frame: Value, workers: Value) -> Value:
@@ -168,7 +182,7 @@ def _new_job(b: Builder, frame: Value, workers: Value) -> Value:
     counts = [b.read(frame, offset(f"CallFrame.{side}.size"), I64) for side in ("args", "rets")]
     header = b.add(I64(_CURSORS), b.mul(workers, I64(ALIGNMENT)))
     job = b.invoke("malloc", PTR, b.add(header, b.mul(b.add(*counts), I64(8))))
-    _return_error_if_null(b, frame, job)
+    fail_if_null(b, frame, job, *_NO_MEMORY)
     buffers = b.at(job, header)
     fields = {_STEP: step, _STEPS: steps, _SCRATCH: scratch_bytes, _WORKERS: workers}
     fields |= {_BUFFERS: buffers, _JOINED: I64(1), _DONE: I64(0), _OWNERS: workers}
@@ -198,9 +212,9 @@ def _wait(b: Builder, job: Value, steps: Value) -> None:
 def _define_run(module: ir.Module) -> None:
     b = Builder(module, RUN, PTR, [PTR, PTR, I64, I64], public=True)
     frame, _, steps, scratch_bytes = b.args
-    _answer_metadata_query(b, frame)
+    answer_metadata_query(b, frame)
     scratch = b.invoke("scratch", PTR, scratch_bytes)
-    _return_error_if_null(b, frame, scratch)
+    fail_if_null(b, frame, scratch, *_NO_MEMORY)
     workers = _count_workers(b, frame, steps)
     job = _new_job(b, frame, workers)
     context, helper = b.read(frame, offset("CallFrame.ctx")), module.globals["helper"]
