@@ -1,8 +1,9 @@
-"""Pretrained ResNet-18 on 224 x 224 images, beside PyTorch.
+"""Pretrained ResNet-18 on 224 x 224 images, beside PyTorch and ONNX Runtime.
 
 python -m benchmarks.resnet_inference
 """
 
+import io
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -48,6 +49,19 @@ def torch_resnet(
     return forward
 
 
+def onnx_resnet(path: str | Path, images: np.ndarray) -> Callable[[], list[np.ndarray]]:
+    """A call on these images, with all of ONNX Runtime's optimisations."""
+    import onnxruntime  # The tests use this module without it.
+
+    module, file = torch.nn.Module(), io.BytesIO()
+    module.forward = torch_resnet(path).__wrapped__
+    torch.onnx.export(module, torch.tensor(images), file, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    return partial(session.run, None, {"x": images})
+
+
 def main() -> None:
     cli.tune_allocator()
     path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
@@ -57,8 +71,8 @@ def main() -> None:
     frozen = freeze(model)
     first, last = torch_resnet(path), torch_resnet(path, torch.channels_last)
 
-    print("| Batch | `freeze` | `jit` | PyTorch | PyTorch, channels last | Speed-up | Error |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    peers = "PyTorch | PyTorch, channels last | ONNX Runtime"
+    print(f"| Batch | `freeze` | `jit` | {peers} | Speed-up | Error |\n" + "| --- " * 8 + "|")
     for batch in (1, 32):
         images = np.random.default_rng(0).normal(size=(batch, 224, 224, 3)).astype(np.float32)
         x, strided = jax.device_put(images), torch.tensor(images).permute(0, 3, 1, 2)
@@ -67,10 +81,12 @@ def main() -> None:
             "jit": lambda x=x: jitted(x).block_until_ready(),
             "first": partial(first, strided.contiguous()),
             "last": partial(last, strided),
+            "onnx": onnx_resnet(path, strided.contiguous().numpy()),
         }
-        times = race(contestants, rounds=3, seconds=0.3)
-        gain = min(times["first"], times["last"]) / times["freeze"]
-        difference = np.abs(np.asarray(frozen(x)) - last(strided).numpy()).max()
+        times = race(contestants, rounds=3, seconds=0.3, settle=0.1)
+        gain = min(times["first"], times["last"], times["onnx"]) / times["freeze"]
+        logits = np.stack([last(strided).numpy(), *contestants["onnx"]()])
+        difference = np.abs(np.asarray(frozen(x)) - logits).max()
         cells = [f"{time:.1f}" for time in times.values()]
         print(f"| {batch} | {' | '.join(cells)} | {gain:.1f}x | {difference:.0e} |")
 

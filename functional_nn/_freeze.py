@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from fnn_kernels.compiler.call import cpu_call_p
 from fnn_kernels.dispatch import dispatch_p, frozen_weights
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
+
+from functional_nn._jaxprs import bind, run_equations, walk
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,7 +64,7 @@ def freeze(function: F) -> F:
 def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
     # A new function object, or JAX's cache would hand back the weights of an earlier trace.
     nested, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
-    with frozen_weights():
+    with frozen_weights(sum(map(np.size, nested.consts))):
         flat = jax.make_jaxpr(functools.partial(_run_inlined, nested))(*nested.in_avals)
 
     program, known = flat.jaxpr, set(flat.jaxpr.constvars)
@@ -77,7 +80,7 @@ def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
 
     @jax.jit
     def prepare(weights: Sequence[Array]) -> list[Array]:
-        return _run(constant, dict(zip(program.constvars, weights, strict=True)), prepared)
+        return run_equations(constant, dict(zip(program.constvars, weights, strict=True)), prepared)
 
     with jax.core.eval_context():  # Even if the first call is inside the caller's own jit.
         weights = jax.device_put(list(flat.consts))
@@ -91,7 +94,7 @@ def _specialise(function: Callable[..., Any], types: Any) -> Callable[..., Any]:
         arrays = jax.tree.leaves(args)
         values = held | dict(zip([*passed, *program.invars], arrays, strict=True))
         return jax.tree.unflatten(
-            jax.tree.structure(result), _run(remaining, values, program.outvars)
+            jax.tree.structure(result), run_equations(remaining, values, program.outvars)
         )
 
     return functools.partial(compute, *(held[name] for name in passed))
@@ -113,31 +116,8 @@ def _prune(
     return kept[::-1], needed
 
 
-def _bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _run(
-    equations: Sequence[JaxprEqn],
-    values: dict[Any, Any],
-    results: Sequence[Any],
-    bind: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = _bind,
-) -> list[Any]:
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in equations:
-        outputs = bind(equation, [read(atom) for atom in equation.invars])
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [read(atom) for atom in results]
-
-
 def _run_inlined(closed: Any, *operands: Any) -> list[Any]:
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
-    return _run(jaxpr.eqns, values, jaxpr.outvars, _bind_inlined)
+    return walk(closed, operands, _bind_inlined)
 
 
 def _bind_inlined(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -148,4 +128,4 @@ def _bind_inlined(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
         call = equation.params["call"]
         if not call.obstacle([atom.aval for atom in equation.invars]):
             return call.kernel(*map(jax.numpy.asarray, operands))
-    return _bind(equation, operands)
+    return bind(equation, operands)

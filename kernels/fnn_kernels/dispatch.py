@@ -29,18 +29,23 @@ Axes = tuple[int | None, ...]
 _HALF = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _NATIVE = (jnp.dtype(jnp.float32), jnp.dtype(jnp.int32), jnp.dtype(jnp.uint32))
 
-_frozen: ContextVar[bool] = ContextVar("frozen", default=False)
+_frozen: ContextVar[int | None] = ContextVar("frozen", default=None)
 
 
 def weights_are_frozen() -> bool:
     """Whether a kernel may count any preparation of its weights as free."""
-    return _frozen.get()
+    return _frozen.get() is not None
+
+
+def frozen_size() -> int:
+    """How many frozen weights the whole program reads, which decides whether they stay in cache."""
+    return _frozen.get() or 0
 
 
 @contextlib.contextmanager
-def frozen_weights() -> Iterator[None]:
+def frozen_weights(size: int) -> Iterator[None]:
     """Tells the kernels traced inside that their calls on weights alone will be run only once."""
-    token = _frozen.set(True)
+    token = _frozen.set(size)
     try:
         yield
     finally:

@@ -91,6 +91,14 @@ def test_random_geometry_with_each_tile_set(method, seed):
     check_random_case(seed, method)
 
 
+def test_a_kernel_too_deep_for_the_cache_streams_past_the_input():
+    conv = Convolution(Windows(SAME._replace(stride=2), SAME), exact=True)
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 3, 300, 70)
+    with guarded_kernels():
+        y = kernels.output(x, kernel, None, conv=conv, relu=False)
+    assert oracles.relative_error(y, oracles.convolution(x, kernel, dy, conv.windows)[0]) < 1e-6
+
+
 def test_a_wide_1x1_convolution_is_a_matrix_product():
     conv = Convolution(Windows(Axis(9), Axis(7)))
     arrays = operands(np.random.default_rng(0), conv.windows, 5, 70, 33)

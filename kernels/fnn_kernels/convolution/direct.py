@@ -13,8 +13,10 @@ from fnn_kernels.convolution.source import Source
 from fnn_kernels.geometry import Windows
 from fnn_kernels.loops import LINE_FLOATS, Cover, Index, Ref, cdiv, divide, floats, loop, steps_for
 
-_LEAST_PIXELS, _MOST_PIXELS = 48, 4096  # In a box.
+_LEAST_PIXELS, _MOST_PIXELS = 64, 4096  # In a box.
 _PREFETCH_TILES = 2
+_FEW_PANELS = 4
+_STREAMING_STEPS = 4  # For each core.
 
 
 def convolve(
@@ -36,6 +38,10 @@ def convolve(
     # A step's weights and inputs stay in cache. Pixels are split first, since that copies nothing
     # twice; channels too when there are few pixels.
     most = budget / depth
+    # Where few panels fit, they stream past the box instead, which is then fetched only once.
+    streams = most < min(_FEW_PANELS, channels.panels) * channels.width and channels.groups == 1
+    if streams:
+        most, steps = channels.written, min(steps, _STREAMING_STEPS * cpu.cores)
     cuts = cdiv(steps, max(pixels // _LEAST_PIXELS, 1))
     block = Cover.of(channels.panels, min(most / channels.width, channels.panels / cuts))
     span = channels.span(block.size)
@@ -45,7 +51,14 @@ def convolve(
 
     offsets = source.depth_offsets(channels.depth).reshape(windows.taps, -1)
     y = cpu_call(
-        partial(_direct_kernel, source=source, channels=channels, block=block, relu=relu),
+        partial(
+            _direct_kernel,
+            source=source,
+            channels=channels,
+            block=block,
+            streams=streams,
+            relu=relu,
+        ),
         floats(pixels, channels.written),
         grid=(block.blocks, source.boxes.total),
         scratch_shapes=source.scratch_shapes(),
@@ -70,6 +83,7 @@ def _direct_kernel(
     source: Source,
     channels: Channels,
     block: Cover,
+    streams: bool,
     relu: bool,
 ) -> None:
     first = pl.program_id(0) * block.size
@@ -77,39 +91,41 @@ def _direct_kernel(
     channel = channels.span_start(first, block.size)
     source_ref, origin, pixels = source.open(x_ref, patch_ref, table_ref, pl.program_id(1), channel)
     height = matmul.tile_rows(channels.width, source.boxes.pixels)
+    depth, pace = offsets_ref.shape[0], cdiv(channels.width, cdiv(source.boxes.pixels, height))
     reach = int(source.depth_offsets(channels.depth)[-1]) + 1
 
-    @loop(divide(pixels + (height - 1), height))
-    def _(tile: Index) -> None:
-        slots = [tile * height + row for row in range(height)]
+    def multiply(tile: Index, index: Index) -> None:
+        panel, slots = first + index, [tile * height + row for row in range(height)]
+        shift = channels.source(panel) - origin
+        views = [source_ref.at[pl.ds(table_ref[0, slot] + shift, reach)] for slot in slots]
 
-        @loop(panels)
-        def _(index: Index) -> None:
-            panel = first + index
-            shift = channels.source(panel) - origin
-            views = [source_ref.at[pl.ds(table_ref[0, slot] + shift, reach)] for slot in slots]
+        # The processor cannot guess at rows that are read or written side by side.
+        prefetch(y_ref, (pl.ds(table_ref[1, slots[0]] + height, height), channels.column(panel)))
+        if not (streams or source.windows.padded) and source.span >= LINE_FLOATS:
+            share = cdiv(cdiv(height * source.window_pitches[2], LINE_FLOATS), block.size)
+            ahead = table_ref[0, slots[0]] + _PREFETCH_TILES * height * source.window_pitches[2]
 
-            if not source.windows.padded and source.span >= LINE_FLOATS:
-                # The processor cannot guess at rows that are read side by side.
-                share = cdiv(cdiv(height * source.window_pitches[2], LINE_FLOATS), block.size)
-                ahead = table_ref[0, slots[0]] + _PREFETCH_TILES * height * source.window_pitches[2]
+            @loop(share, unroll=4)
+            def _(line: Index) -> None:
+                prefetch(x_ref, ahead + (index * share + line) * LINE_FLOATS)
 
-                @loop(share, unroll=4)
-                def _(line: Index) -> None:
-                    prefetch(x_ref, ahead + (index * share + line) * LINE_FLOATS)
+        def column(k: Index) -> list[Array]:
+            offset = offsets_ref[k]
+            return [view[offset] for view in views]
 
-            next_tile = pl.ds(table_ref[1, slots[0]] + height, height)
-            prefetch(y_ref, (next_tile, channels.column(panel)))
+        def row(k: Index) -> Array:
+            if streams:  # Between them, a panel's tiles fetch the next panel.
+                prefetch(packed_ref, (panel + 1, 0, (tile * depth + k) * pace))
+            return packed_ref[panel, k]
 
-            def column(k: Index) -> list[Array]:
-                offset = offsets_ref[k]
-                return [view[offset] for view in views]
+        total = matmul.product(depth, column, row, jnp.zeros((height, channels.width)))
+        part = channels.part(panel)
+        results = jnp.unstack(finish(total, bias_ref, part, relu))
+        for slot, values in zip(slots, results, strict=True):
+            y_ref[table_ref[1, slot], part] = values
 
-            zeros = jnp.zeros((height, channels.width))
-            total = matmul.product(
-                offsets_ref.shape[0], column, lambda k: packed_ref[panel, k], zeros
-            )
-            part = channels.part(panel)
-            rows = jnp.unstack(finish(total, bias_ref, part, relu))
-            for slot, values in zip(slots, rows, strict=True):
-                y_ref[table_ref[1, slot], part] = values
+    tiles = divide(pixels + (height - 1), height)
+    if streams:
+        loop(panels)(lambda index: loop(tiles)(lambda tile: multiply(tile, index)))
+    else:
+        loop(tiles)(lambda tile: loop(panels)(partial(multiply, tile)))

@@ -14,7 +14,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.convolution.channels import Channels
 from fnn_kernels.convolution.winograd import forward, gradient
 from fnn_kernels.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.dispatch import weights_are_frozen
+from fnn_kernels.dispatch import frozen_size, weights_are_frozen
 from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.loops import Cover, cdiv, even_size, round_up, steps_for
 from fnn_kernels.sums import count_parts
@@ -28,6 +28,7 @@ _MANY_TILES = 128  # So many repay transforming the kernel for them alone.
 _PART_TILES = 256  # So many repay writing a partial sum and reading it back.
 # In second-level caches: what the next level surely holds, and what it may.
 _NEAR, _FAR = 8, 32
+_MEMORY_CYCLES = 10  # To read a vector from main memory.
 
 
 class _Job(NamedTuple):
@@ -76,10 +77,14 @@ class _Job(NamedTuple):
         per_input = self.transform_cycles("data") + pixels / 2
         per_output = self.transform_cycles("output") + self.planes / 2
         per_weight = self.transform_cycles("filter") + self.planes
-        if weights_are_frozen():  # They need only be read, though perhaps from main memory.
-            per_weight = self.planes * (5 if self.kernel_caches > _FAR else 0.5)
+        multiply = slots * self.planes / 2 * (1 + 5 / self.channels.depth)
+        if weights_are_frozen():  # They need only be read, which overlaps with multiplying.
+            growth = self.planes / math.prod(each.axis.taps for each in self.algorithms)
+            caches = frozen_size() * growth / current_cpu().cache_floats
+            reading = self.planes * _MEMORY_CYCLES * (caches > _FAR)
+            per_weight = max(reading - multiply, 0) + self.planes / 2
         return self._cycles(
-            slots * self.planes / 2 * (1 + 5 / self.channels.depth),
+            multiply,
             self.input_vectors * per_input + self.output_vectors * per_output + 4 * pixels + 100,
             per_weight,
         )
