@@ -6,7 +6,7 @@ import math
 from unittest import mock
 
 import numpy as np
-from fnn_kernels.compiler import call, codegen
+from fnn_kernels.compiler import background, call, codegen
 
 GUARD = 4096
 # As a float this is a NaN, so a stray or uninitialised read spoils the result too.
@@ -22,7 +22,10 @@ def guarded(size, values=None):
 
 def run_guarded(*arrays, program):
     """Takes the steps in reverse, each with fresh scratch: neither may change the result."""
-    codegen_step = codegen._engine().get_function_address(f"{program.register()}_step")
+    name = program.register()
+    for thread in background._threads.values():
+        thread.join()
+    codegen_step = codegen._engine().get_function_address(f"{name}_step")
     step = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(codegen_step)
     inputs = [guarded(array.size, np.asarray(array)) for array in arrays]
     before = [memory.copy() for memory in inputs]
