@@ -39,6 +39,8 @@ def test_an_image_classifier(tmp_path):
     np.testing.assert_allclose(got, want, atol=1e-5)
     with pytest.raises(FileExistsError, match="--overwrite"):
         training.export(run, tmp_path / "model.kan")
+    with pytest.raises(ValueError, match=r"Cannot write \.onnx"):
+        training.export(run, tmp_path / "model.onnx")
 
 
 def test_a_table_regressor_takes_raw_numbers_and_one_hot_categories(tmp_path):

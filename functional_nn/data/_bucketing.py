@@ -10,6 +10,7 @@ from functional_nn.data._source import Slot, Source
 # A batch holds as many tokens as ``batch_size`` examples of this length.
 NOMINAL_LENGTH = 16
 # When predicting:
+_WIDTHS = np.union1d(NOMINAL_LENGTH << np.arange(32), 3 * NOMINAL_LENGTH << np.arange(32))
 _BATCH_TOKENS = 2**11
 _SPARE_TOKENS = 2**16  # So much padding takes about as long as compiling one.
 
@@ -44,7 +45,8 @@ class BucketedSource(Source):
         one length, so that a loop over them ends at about the same time for all.
         """
         order = np.argsort(self._lengths, kind="stable")
-        widths, counts = np.unique(self._widths, return_counts=True)
+        steps, counts = np.unique(np.searchsorted(_WIDTHS, self._lengths), return_counts=True)
+        widths = _WIDTHS[steps]
         slots, start, padding = [], 0, 0
         ends = np.cumsum(counts).tolist()
         for width, wider, end in zip_longest(widths.tolist(), widths[1:].tolist(), ends):

@@ -21,7 +21,7 @@ class Vocabulary:
 
     def __init__(self, symbols: Iterable[str]) -> None:
         self.symbols = list(symbols)
-        self._numbers = {symbol: number for number, symbol in enumerate(self.symbols, 1)}
+        self.numbers = {symbol: number for number, symbol in enumerate(self.symbols, 1)}
 
     @classmethod
     def learn(cls, symbols: Iterable[str], *, min_count: int = 1) -> Self:
@@ -32,7 +32,7 @@ class Vocabulary:
         return len(self.symbols) + 1
 
     def encode(self, symbols: Iterable[str]) -> np.ndarray:
-        return np.fromiter(map(self._numbers.get, symbols, repeat(self.UNKNOWN)), np.int32)
+        return np.fromiter(map(self.numbers.get, symbols, repeat(self.UNKNOWN)), np.int32)
 
     def decode(self, numbers: Iterable[int]) -> list[str]:
         return ["\ufffd" if n == self.UNKNOWN else self.symbols[n - 1] for n in numbers]

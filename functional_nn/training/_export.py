@@ -17,9 +17,18 @@ from functional_nn.training._run import Run
 from functional_nn.training._supervised import ArrayTask, Classification, Regression
 from functional_nn.training._task import Task
 from functional_nn.training._text import NextCharacter
+from functional_nn.training._translation import Translation
+from functional_nn.training._trees import TreeLabelling
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _KANN_SUFFIXES = (".kan", ".zst")
+_OTHER_FORMATS = (".onnx", ".tflite", ".pt", ".pth", ".h5", ".keras", ".pb", ".safetensors", ".npz")
+_VALUES = {
+    Classification: "logits",
+    NextCharacter: "logits",
+    TreeLabelling: "logits",
+    Translation: "subwords",
+}
 
 
 def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
@@ -32,27 +41,32 @@ def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, 
         overwrite: Whether to replace a file that exists.
     """
     path, task = Path(path), run.task
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(
+            f"Cannot write {path.suffix} files. Name it {path.stem}.stablehlo or {path.stem}.kan."
+        )
     is_kann = path.suffix.lower() in _KANN_SUFFIXES
-    names = side_files(run.model) if is_kann else ()
-    beside: dict[str, Any] = {name: f"{path}.{name}" for name in names}
+    parts = side_files(run.model) if is_kann else {}
+    if isinstance(task, Translation):
+        parts["subwords"] = task.subword_model
+    beside: dict[str, Any] = {name: f"{path}.{name}" for name in parts}
     for file in (path, *map(Path, beside.values())):
         if file.exists() and not overwrite:
             raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     if not is_kann:
         description = _write_stablehlo(run, path)
+        for name, content in parts.items():
+            write_atomically(Path(beside[name]), content)
     elif isinstance(run.model, kann.Network):
         kann.save(run.model, path, **beside)
-        description = {"format": "kann"} | beside
+        description = {"format": "kann"}
     else:
         description = _write_kann(run, path)
-    return {"file": str(path)} | description | _names(task)
+    return {"file": str(path)} | description | beside | _names(task)
 
 
 def _write_stablehlo(run: Run, path: Path) -> dict[str, Any]:
-    try:
-        signature = run.task.signature(*jax.export.symbolic_shape("batch"))
-    except NotImplementedError:
-        raise ValueError(f"A {_kind(run.task)} run has no single function to export.") from None
+    signature = run.task.signature(*jax.export.symbolic_shape("batch"))
     if isinstance(run.model, kann.Network) and signature[0].ndim == 1:
         raise ValueError("A recurrent model file has no sequence length to export it with.")
     function = jax.jit(partial(_from_raw_values, run))
@@ -60,18 +74,18 @@ def _write_stablehlo(run: Run, path: Path) -> dict[str, Any]:
     write_atomically(path, bytes(exported.serialize()))
     return {
         "format": "stablehlo",
-        "input": exported.in_avals[0].str_short(),
+        "input": ", ".join(each.str_short() for each in exported.in_avals),
         "output": exported.out_avals[0].str_short(),
-        "values": "logits" if isinstance(run.task, Classification | NextCharacter) else "estimates",
+        "values": _VALUES.get(type(run.task), "estimates"),
     }
 
 
-def _from_raw_values(run: Run, x: Array) -> Any:
+def _from_raw_values(run: Run, x: Array, *others: Array) -> Any:
     task = run.task
     if isinstance(task, ArrayTask) and isinstance(task.inputs, Columns):
         mean, scale = _scaling(task)
         x = (x - mean) / scale
-    return task.forward(run.model, x)
+    return task.forward(run.model, x, *others)
 
 
 def _write_kann(run: Run, path: Path) -> dict[str, Any]:
@@ -104,13 +118,10 @@ def _names(task: Task) -> dict[str, Any]:
     names: dict[str, Any] = {}
     if isinstance(task, ArrayTask) and isinstance(task.inputs, Columns):
         names["features"] = [feature.name for feature in task.inputs.inputs]
-    if isinstance(task, Classification):
+    if isinstance(task, Classification | TreeLabelling):
         names["classes"] = task.classes
-    if isinstance(task, NextCharacter):
-        symbols = task.vocabulary.encode(task.alphabet).tolist()
-        names["symbols"] = dict(zip(task.alphabet, symbols, strict=True))
+    if isinstance(task, NextCharacter | TreeLabelling):
+        names["symbols"] = task.vocabulary.numbers
+    if isinstance(task, Translation):
+        names |= {"lower_case": task.lower_case, "tokenized": task.tokenized}
     return names
-
-
-def _kind(task: Task) -> str:
-    return str(task.__struct_config__.tag)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -76,6 +77,13 @@ def map_examples(
         outputs = np.asarray(function(slot.load(source)))
         results.update(zip(slot.rows.tolist(), outputs, strict=False))
     return [results[row] for row in range(len(source))]
+
+
+def any_length(batch: Any, axis: str) -> jax.ShapeDtypeStruct:
+    """The type of integers to export for, with a symbolic ``batch`` and second ``axis``."""
+    return jax.ShapeDtypeStruct(
+        (batch, *jax.export.symbolic_shape(axis, scope=batch.scope)), np.int32
+    )
 
 
 def as_paths(inputs: Sequence[Any]) -> list[Path] | None:

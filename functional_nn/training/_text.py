@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import jax
-import jax.numpy as jnp
 import msgspec
 import numpy as np
 from flax import nnx
@@ -21,7 +20,7 @@ from functional_nn.data._vocabulary import NO_LABEL, Vocabulary
 from functional_nn.models import CharacterRNN
 from functional_nn.models._character_rnn import BLANK, fill_blanks
 from functional_nn.training._flat import jit_model
-from functional_nn.training._sequences import check_has_data, token_accuracy, token_loss
+from functional_nn.training._sequences import any_length, check_has_data, token_accuracy, token_loss
 from functional_nn.training._task import DataConfig, Fraction, Measure, ModelConfig, Positive, Task
 
 # Each window starts from the initial state, so longer ones come closer to reading the text whole.
@@ -77,7 +76,7 @@ class NextCharacter(Task, frozen=True, tag="text"):
         if length < 0 or not 0 <= temperature < math.inf:
             raise ValueError(f"length={length} and temperature={temperature} must be 0 or more.")
         if not hasattr(model, "step"):
-            raise TypeError(
+            raise ValueError(
                 "To sample text, a model needs initial_state(batch) and step(x, state)."
             )
         prompt = " ".join(read_text(each) if isinstance(each, Path) else each for each in inputs)
@@ -91,7 +90,7 @@ class NextCharacter(Task, frozen=True, tag="text"):
         return predictions.split("\n")
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return (jax.ShapeDtypeStruct((batch, self.window), jnp.int32),)
+        return (any_length(batch, "time"),)
 
 
 def _sample(

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
@@ -30,6 +31,7 @@ from functional_nn.models import GRUTranslator, Transformer, beam_search
 from functional_nn.training._flat import jit_model
 from functional_nn.training._sequences import (
     ExampleFiles,
+    any_length,
     as_paths,
     check_has_data,
     map_examples,
@@ -38,6 +40,7 @@ from functional_nn.training._sequences import (
 from functional_nn.training._task import Fraction, Measure, ModelConfig, Positive, Task
 
 _HYPOTHESES = 160  # In a batch: enough to fill the matrix kernels, and few to wait for.
+_MAX_BEAM = 1000
 _SPARE_LENGTH = 8
 
 
@@ -111,10 +114,8 @@ class Translation(Task, frozen=True, tag="translation"):
 
         A ``beam_size`` of 0 means the run's own.
         """
-        if not hasattr(model, "start_decoding"):
-            raise TypeError("To translate, a model needs start_decoding(source, max_length).")
-        if beam_size < 0:
-            raise ValueError(f"beam_size={beam_size} must be positive.")
+        if not 0 <= beam_size <= _MAX_BEAM:
+            raise ValueError(f"beam_size={beam_size} must be from 1 to {_MAX_BEAM}.")
         if not math.isfinite(length_penalty):
             raise ValueError(f"length_penalty={length_penalty} must be finite.")
         if paths := as_paths(inputs):
@@ -123,6 +124,12 @@ class Translation(Task, frozen=True, tag="translation"):
             sentences = as_sentences(inputs[0], "the list of sentences")
         sentences = list(map(self._as_trained, sentences))
         return self._translate(model, sentences, beam_size or self.beam_size, length_penalty)
+
+    def forward(self, model: Any, *inputs: Array) -> Array:
+        return _Search(self.beam_size, self.length_ratio)(model, inputs[0], 1.0)
+
+    def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return (any_length(batch, "length"),)
 
     def _as_trained(self, sentence: Sentence) -> Sentence:
         return sentence.conformed(lower=self.lower_case, tokenize=self.tokenized)
@@ -151,9 +158,13 @@ class _Search:
     length_ratio: int
 
     def __call__(self, model: Any, source: Array, length_penalty: Array | float) -> Array:
+        if not hasattr(model, "start_decoding"):
+            raise ValueError("To translate, a model needs start_decoding(source, max_length).")
         max_length = self._limit(source.shape[1])
+        step, cache = model.start_decoding(source, max_length)
         return beam_search(
-            *model.start_decoding(source, max_length),
+            step,
+            cache,
             self._limit((source != Subwords.PAD).sum(1)),
             max_length=max_length,
             start=Subwords.START,
@@ -181,7 +192,7 @@ class ParallelData(ExampleFiles, frozen=True, tag="parallel"):
     subwords: Positive = 4000
     tokenized: bool | None = None
     label_smoothing: Fraction = 0.1
-    beam_size: Positive = 5
+    beam_size: Annotated[int, msgspec.Meta(gt=0, le=_MAX_BEAM)] = 5
 
     def prepare(self, seed: int, saved: Any = None) -> tuple[Task, Splits]:
         check_has_data(self.name, self.path, "multi30k")

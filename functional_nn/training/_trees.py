@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
@@ -26,6 +27,7 @@ from functional_nn.training._flat import jit_model
 from functional_nn.training._pictures import draw_confusion
 from functional_nn.training._sequences import (
     ExampleFiles,
+    any_length,
     as_paths,
     check_has_data,
     map_examples,
@@ -96,6 +98,9 @@ class TreeLabelling(Task, frozen=True, tag="trees"):
         source = self.source([tree.unlabelled() for tree in trees])
         roots = map_examples(jit_model(_root_logits, model), source, _PREDICTION_ROWS, "Labelling")
         return [self.classes[np.argmax(logits)] for logits in roots]
+
+    def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return (any_length(batch, "nodes"),) * 3
 
 
 def _logits(model: Any, batch: Mapping[str, Array]) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 
@@ -14,6 +15,11 @@ QUICK = {"optimizer.learning_rate": 0.02, "data.validation": 0.0, "train.eval_ev
 
 def train(name, folder, settings):
     return training.train(name, QUICK | settings, out=folder / "run", quiet=True)
+
+
+def exported(run, folder):
+    path = folder / "model.stablehlo"
+    return training.export(run, path), jax.export.deserialize(bytearray(path.read_bytes()))
 
 
 def printed(capsys, *arguments):
@@ -61,6 +67,10 @@ def test_tree_lstm_learns_negation(tmp_path, capsys):
     assert run.result["test"]["root_accuracy"] == 1
     path.write_text("(_ NOT (_ good))\n(NP good)\n(_ not (_ not bad))\n")
     assert printed(capsys, "predict", run.folder, path).split() == ["0", "1", "0"]
+    about, model = exported(run, tmp_path)
+    words = np.int32([[about["symbols"]["not"], about["symbols"]["good"], 0]])
+    logits = model.call(words, np.int32([[-1, -1, 0]]), np.int32([[-1, -1, 1]]))
+    assert [about["classes"][index] for index in logits[0, 1:].argmax(-1)] == ["1", "0"]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +81,7 @@ def test_tree_lstm_learns_negation(tmp_path, capsys):
     ],
 )
 def test_translators_learn_to_translate(name, sizes, tmp_path):
-    pytest.importorskip("sentencepiece")
+    sentencepiece = pytest.importorskip("sentencepiece")
     pytest.importorskip("sacrebleu")
     rng = np.random.default_rng(0)
     sentences = [rng.permutation(list(NUMBERS))[: rng.integers(3, 5)] for _ in range(400)]
@@ -87,6 +97,11 @@ def test_translators_learn_to_translate(name, sizes, tmp_path):
     lines = ["Vier eins  DREI", "", "zwei drei eins vier"] * 10
     assert run.predict(lines) == ["four one three", "", "two three one four"] * 10
     assert training.load(run.folder).task == run.task
+    if name == "multi30k_transformer":
+        about, model = exported(run, tmp_path)
+        subwords = sentencepiece.SentencePieceProcessor(about["subwords"])
+        found = model.call(np.int32(subwords.encode(["vier eins drei"], add_eos=True)))
+        assert subwords.decode(found.tolist()) == ["four one three"]
 
 
 def test_a_language_that_needs_many_more_subwords_is_given_room(tmp_path):
