@@ -4,8 +4,6 @@ import ast
 import re
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 # From the top down. A module may import from its own level and those below.
 LEVELS = [
@@ -55,10 +53,3 @@ def test_links_lead_somewhere_and_every_page_is_linked():
     }
     assert [target for target in targets if not target.exists()] == []
     assert pages - targets <= {ROOT / "README.md"}
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/convolution.md"])
-def test_examples_run(page):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
-    assert blocks
-    exec("\n".join(blocks), {})

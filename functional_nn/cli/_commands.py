@@ -6,6 +6,7 @@ import typing
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import islice
 from os.path import isfile
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from functional_nn._shipped import shipped_configs
 from functional_nn.cli._process import limit_cores
 
 Command = Callable[[Namespace], None]
+
+_LINES_A_WRITE = 4096  # Standard output may be unbuffered.
 
 
 def train(options: Namespace) -> None:
@@ -62,7 +65,9 @@ def predict(options: Namespace) -> None:
     with training.Display(stderr=True) as display:
         display.stage("Predicting")
         predictions = run.predict(*inputs, **settings)
-    sys.stdout.writelines(f"{line}\n" for line in lines(predictions))
+    remaining = iter(lines(predictions))
+    while block := list(islice(remaining, _LINES_A_WRITE)):
+        sys.stdout.write("\n".join(block) + "\n")
     sys.stdout.flush()
 
 

@@ -1,6 +1,13 @@
 """The errors that a user can cause, which get one line and no traceback."""
 
-EXPECTED_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError, KeyboardInterrupt)
+EXPECTED_ERRORS = (
+    ValueError,
+    OSError,
+    ImportError,
+    FloatingPointError,
+    MemoryError,
+    KeyboardInterrupt,
+)
 
 
 def describe_error(error: BaseException) -> str:
