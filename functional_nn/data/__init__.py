@@ -5,7 +5,7 @@ from functional_nn.data._augment import Augmentation
 from functional_nn.data._cells import are_numbers
 from functional_nn.data._columns import Columns, Kinds
 from functional_nn.data._csv import read_table
-from functional_nn.data._download import fetch, find_local
+from functional_nn.data._download import fetch
 from functional_nn.data._examples import ArraySource, Examples, Scaling, channels_last, reshaped
 from functional_nn.data._files import read_text
 from functional_nn.data._named import ImageSetName, TableName, named_images, named_table
@@ -43,7 +43,6 @@ __all__ = [
     "class_names",
     "class_numbers",
     "fetch",
-    "find_local",
     "from_pillow",
     "labelled_rows",
     "listing",

@@ -57,7 +57,6 @@ def fit(
         quiet: Whether to print nothing.
     """
     config = read_config(None, settings)
-
     if task == "reconstruction":
         raise ValueError('fit: task must be "auto", "classification" or "regression".')
     splits, options = {}, dict[str, Any](task=task, standardize=standardize)
@@ -79,7 +78,10 @@ def fit(
         return section.prepare_examples(splits, config.seed, saved)
 
     with tempfile.TemporaryDirectory() as scratch:
-        run = run_training(config, prepare, lambda *_: model, Path(out or scratch), resume, quiet)
+        folder = Path(out or scratch)
+        run = run_training(
+            config, prepare, lambda *_: model, folder, resume, quiet, pictures=bool(out)
+        )
     nnx.update(model, nnx.state(run.model))
     model.eval()
     return dataclasses.replace(run, model=model, folder=run.folder if out else None)

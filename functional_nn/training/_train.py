@@ -87,6 +87,8 @@ def run_training(
     folder: Path,
     resume: bool,
     quiet: bool,
+    *,
+    pictures: bool = True,
 ) -> Run:
     """Trains, evaluates and reports, in ``folder``.
 
@@ -151,7 +153,9 @@ def run_training(
             result[name], predictions = loop.evaluate(placed, source, display.advance)
             if name == held_out[-1] and devices.writes:
                 display.stage("Writing the report")
-                result[name] |= task.report(model, source, predictions, folder)
+                result[name] |= task.report(
+                    model, source, predictions, folder if pictures else None
+                )
         progress = loop.progress
         kept_best = config.train.keep_best and progress.best_score is not None
         result |= {
@@ -164,7 +168,8 @@ def run_training(
             "train_seconds": round(progress.seconds, 3),
         }
         if devices.writes:
-            draw_curves(progress.history, folder / "curves.png")
+            if pictures:
+                draw_curves(progress.history, folder / "curves.png")
             result["seconds"] = round(time.monotonic() - started, 3)
             write_atomically(folder / files.RESULT, json.dumps(result, indent=2).encode())
         for name in held_out:
