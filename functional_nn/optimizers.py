@@ -66,7 +66,8 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
         parameters, last = step(transformations[-1], gradients, state[-1], parameters, **extra_args)
         return parameters, (*earlier, last)
 
-    return _fused(*optax.chain(*transformations), apply)
+    init, update = optax.chain(*transformations)
+    return _fused(init, update, apply)
 
 
 def adam(

@@ -16,11 +16,6 @@ Axes = int | Sequence[int] | None
 Shape = tuple[int, ...]
 
 
-def as_array(x: ArrayLike) -> Array:
-    """``as_operand`` where the operator has no name."""
-    return as_operand("an operator", x)
-
-
 def as_operand(op: str, x: Any, name: str = "x") -> Array:
     """``jnp.asarray``, without its cost for what is already an array."""
     if isinstance(x, Array):

@@ -16,9 +16,8 @@ from jax.interpreters import ad, batching, mlir
 def mapped_alike(results: Any, operands: Any) -> Any:
     """``results``, unchanged but for what ``vmap`` does with them."""
     leaves, structure = jax.tree.flatten(results)
-    return structure.unflatten(
-        _alike_p.bind(*leaves, *jax.tree.leaves(operands), count=len(leaves))
-    )
+    tied = _alike_p.bind(*leaves, *jax.tree.leaves(operands), count=len(leaves))
+    return jax.tree.unflatten(structure, tied)
 
 
 def _batch(axis: Any, arrays: Sequence[Array], dims: Sequence[int | None], *, count: int) -> Any:

@@ -1,6 +1,7 @@
 """Products of ``[batch, rows, depth]`` and ``[batch, depth, columns]``, either one transposed."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ def _definition(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> 
     return jnp.matmul(left, right, preferred_element_type=accumulator(a.dtype)).astype(a.dtype)
 
 
-def _by_kernel(a: Array, b: Array, **flips: bool) -> Array:
+def _by_kernel(a: Array, b: Array, **flips: Any) -> Array:
     cpu = current_cpu()
     # A batch that keeps the cores evenly busy needs no product to be cut up.
     even = len(a) % cpu.cores == 0 or len(a) >= 4 * cpu.cores

@@ -138,7 +138,7 @@ def _gradient_of(classes: _Row | _Columns, log: bool, y_ref: Ref, dy_ref: Ref, d
 
 
 def _softmax_kernel(body: Callable[..., None], blocks: RowBlocks, log: bool, *refs: Ref) -> None:
-    _, classes, *inner = refs[0].shape
+    classes, *inner = refs[0].shape[1:]
 
     @blocks.each_row
     def _(row: Index) -> None:

@@ -232,7 +232,7 @@ def test_errors_name_the_operator(case):
         assert re.search(rf"\b{case.name}\b", str(raised.value))
 
 
-@pytest.mark.parametrize("case", [c for name, c in CASES.items() if "windows" not in name])
+@each_case
 def test_an_operand_that_is_no_array_is_refused_by_name(case):
     sample = case.samples[0]
     operands = sample.operands(np.random.default_rng(0))

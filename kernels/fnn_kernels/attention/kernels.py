@@ -45,15 +45,11 @@ def _gather(
 ) -> None:
     """Adds some rows of the keys or values to a transposed panel, with each query's weights."""
     height = tile_rows(weights_ref.shape[1], depth)
-    multiply(
-        depth,
-        height,
-        count,
-        lambda down, k: rows_ref[first + k, down],
-        weights_ref,
-        sums_ref,
-        start,
-    )
+
+    def left(down: pl.Slice, key: Index) -> Array:
+        return rows_ref[first + key, down]
+
+    multiply(depth, height, count, left, weights_ref, sums_ref, start)
 
 
 def _spread(
@@ -78,18 +74,16 @@ def _kept(sums: Array) -> Array:
     return sums
 
 
-def _store_panel(
-    head: Head, sums_ref: Ref, factor: Array | float, rows_ref: Ref, *where: Index
-) -> None:
-    *rows, target_ref = where
-    depth = round_up(target_ref.shape[1], current_cpu().lanes)
+def _as_rows(sums_ref: Ref, factor: Array | float, depth: int, rows_ref: Ref) -> Ref:
+    """Scales a transposed panel, and turns it back into rows."""
+    whole_vectors = round_up(depth, current_cpu().lanes)
 
     @loop(depth)
     def _(row: Index) -> None:
         sums_ref[row] *= factor
 
-    transpose(sums_ref, rows_ref.at[:, :depth])
-    head.store(rows_ref, *rows, target_ref)
+    transpose(sums_ref, rows_ref.at[:, :whole_vectors])
+    return rows_ref
 
 
 def _clear_rows(ref: Ref) -> None:
@@ -134,7 +128,8 @@ def _attention_kernel(plan: Plan, *refs: Ref) -> None:
         nothing = jnp.full(plan.width, -jnp.inf, jnp.float32), jnp.zeros(plan.width)
         peak, total = fold(divide(keys + (plan.chunk - 1), plan.chunk), add_chunk, nothing)
         strip_ref[0], strip_ref[1] = finite_peak(peak), at_least_one_term(total)
-        _store_panel(head, sums_ref, 1 / strip_ref[1], rows_ref, first, queries, head.of(y_ref))
+        outputs_ref = _as_rows(sums_ref, 1 / strip_ref[1], value_depth, rows_ref)
+        head.store(outputs_ref, first, queries, head.of(y_ref))
 
         @loop(queries)
         def _(query: Index) -> None:
@@ -143,9 +138,8 @@ def _attention_kernel(plan: Plan, *refs: Ref) -> None:
 
 
 def _attention_gradients_kernel(plan: Plan, *refs: Ref) -> None:
-    head, (y_ref, peak_ref, total_ref, dy_ref, dq_ref, dk_ref, dv_ref, *scratch) = Head.split(
-        plan, refs
-    )
+    head, refs = Head.split(plan, refs)
+    y_ref, peak_ref, total_ref, dy_ref, dq_ref, dk_ref, dv_ref, *scratch = refs
     keys_ref, values_ref, dkeys_ref, dvalues_ref, query_rows_ref, dy_rows_ref, *scratch = scratch
     queries_ref, dys_ref, sums_ref, strip_ref, dstrip_ref = scratch
     (all_keys, depth), value_depth = head.of(head.key_ref).shape, y_ref.shape[3]
@@ -189,12 +183,8 @@ def _attention_gradients_kernel(plan: Plan, *refs: Ref) -> None:
                 rows, both = (2 * pair, 2 * pair + 1), pl.ds(2 * pair, 2)
                 scores = jnp.stack([head.masked(strip_ref[row], top + row, first) for row in rows])
                 weights = jnp.exp(scores - peak) * share
-                strip_ref[both] = kept = jnp.stack(
-                    [
-                        head.dropped(x, top + row, first)
-                        for x, row in zip(weights, rows, strict=True)
-                    ]
-                )
+                dropped = [head.dropped(weights[i], top + row, first) for i, row in enumerate(rows)]
+                strip_ref[both] = kept = jnp.stack(dropped)
                 through = jnp.where(kept == 0, 0, dstrip_ref[both]) * kept
                 dstrip_ref[both] = through - weights * expected
 
@@ -203,7 +193,8 @@ def _attention_gradients_kernel(plan: Plan, *refs: Ref) -> None:
             _spread(head, dstrip_ref, count, query_rows_ref, depth, dkeys_ref.at[rows])
             _spread(head, strip_ref, count, dy_rows_ref, value_depth, dvalues_ref.at[rows])
 
-        _store_panel(head, sums_ref, plan.scale, dy_rows_ref, first, queries, head.of(dq_ref))
+        dqueries_ref = _as_rows(sums_ref, plan.scale, depth, dy_rows_ref)
+        head.store(dqueries_ref, first, queries, head.of(dq_ref))
 
     for sums_ref, target_ref in ((dkeys_ref, dk_ref), (dvalues_ref, dv_ref)):
         head.store(sums_ref, 0, all_keys, head.of(target_ref.at[head.part]))
@@ -234,18 +225,17 @@ def output(*operands: Array, scale: float, causal: bool) -> list[Array]:
         return few_queries.output(results, operands, scale, causal)
     parts = max(min(cdiv(4 * current_cpu().cores, batch * heads), queries // _PART_QUERIES), 1)
     plan = Plan.of(query, value, scale, causal, parts)
-    return _call(_attention_kernel, plan, results, plan.scratch(2, 1, 2, 1), operands)
+    scratch = plan.scratch(by_key=2, by_query=1, columns=2, strips=1)
+    return _call(_attention_kernel, plan, results, scratch, operands)
 
 
 def gradients(*operands: Array, scale: float, causal: bool) -> list[Array]:
     query, key, value = operands[:3]
     batch, queries, heads, _ = query.shape
-    parts = count_parts(
-        min(_GRADIENT_STEPS // (batch * heads), queries // _PART_QUERIES), key.size // 16 + 1
-    )
+    # The shape alone decides the parts, since each has its own sums for the keys and values.
+    parts = count_parts(min(_GRADIENT_STEPS // (batch * heads), queries // _PART_QUERIES), 1)
     plan = Plan.of(query, value, scale, causal, parts)
     results = [floats(*query.shape), floats(parts, *key.shape), floats(parts, *value.shape)]
-    dquery, *by_part = _call(
-        _attention_gradients_kernel, plan, results, plan.scratch(4, 2, 3, 2), operands
-    )
+    scratch = plan.scratch(by_key=4, by_query=2, columns=3, strips=2)
+    dquery, *by_part = _call(_attention_gradients_kernel, plan, results, scratch, operands)
     return [dquery, *map(column_sums, by_part)]
