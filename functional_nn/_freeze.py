@@ -12,7 +12,9 @@ from fnn_kernels.dispatch import dispatch_p, frozen_weights
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from functional_nn._accelerate import accelerated_p
 from functional_nn._jaxprs import bind, run_equations, walk
+from functional_nn._lax_kernels import on_kernels
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -124,7 +126,13 @@ def _bind_inlined(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """Opens up calls and operations, so that each step of a kernel becomes an equation."""
     if body := _BODIES.get(equation.primitive.name):
         return _run_inlined(equation.params[body], *operands)
-    if equation.primitive is dispatch_p and jax.default_backend() == "cpu":
+    if jax.default_backend() != "cpu":
+        return bind(equation, operands)
+    if equation.primitive is accelerated_p:
+        primitive, parameters = equation.params["of"]
+        compute = functools.partial(on_kernels, primitive, **dict(parameters))
+        return _run_inlined(jax.make_jaxpr(compute)(*operands), *operands)
+    if equation.primitive is dispatch_p:
         call = equation.params["call"]
         if not call.obstacle([atom.aval for atom in equation.invars]):
             return call.kernel(*map(jax.numpy.asarray, operands))

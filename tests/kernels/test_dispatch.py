@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from functional_nn import freeze, ops
+from functional_nn import accelerate, freeze, ops
 from tests.kernels.oracles import relative_error
 
 rng = np.random.default_rng(0)
@@ -82,9 +82,16 @@ def test_half_precision_accumulates_in_float32():
     assert (y.dtype, y.item()) == (jnp.bfloat16, 4096)
 
 
-def test_freeze_prepares_the_weights_once():
+def stock_convolution(x, kernel):
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+@pytest.mark.parametrize("convolve", [ops.conv2d, accelerate(stock_convolution)])
+def test_freeze_prepares_the_weights_once(convolve):
     x, kernel = (rng.standard_normal(s, np.float32) for s in [(1, 12, 12, 32), (3, 3, 32, 32)])
-    frozen = freeze(lambda x: {"y": ops.conv2d(x["image"], kernel * 2)})
+    frozen = freeze(lambda x: {"y": convolve(x["image"], kernel * 2)})
     want = ops.conv2d(x, kernel * 2, implementation="xla")
     text = jax.jit(frozen).lower({"image": x}).as_text()
     assert text.count("custom_call @fnn_") == text.count("@fnn_winograd") == 1

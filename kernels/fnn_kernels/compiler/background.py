@@ -25,8 +25,9 @@ _threads: dict[int, threading.Thread] = {}  # By the address of their slots.
 
 def handler(build: Callable[[], int]) -> int:
     """An address that acts as the FFI handler at ``build()``. One thread at a time may call."""
+    if not threading.main_thread().is_alive():  # Python may then refuse to start a thread.
+        return build()
     stub, slot = next(_free_stubs)
-    # A pool would refuse work from any thread that outlives the main one.
     _threads[slot] = threading.Thread(target=_fill, args=(slot, build), daemon=False)
     _threads[slot].start()
     return stub
