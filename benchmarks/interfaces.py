@@ -2,13 +2,13 @@
 
     python -m benchmarks.interfaces [--only TEXT ...]
 
-Prints a Markdown table. A speed-up is the peer's time over ours, so above 1 is faster.
+Prints Markdown tables. A speed-up is the peer's time over ours, so above 1 is faster.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from functional_nn.cli import tune_allocator
 
@@ -20,8 +20,8 @@ import numpy as np  # noqa: E402
 import optax  # noqa: E402
 import torch  # noqa: E402
 
-from benchmarks.features import FEATURES, PARAMETERS, Problem  # noqa: E402
-from benchmarks.timing import geometric_mean, race, relative_error  # noqa: E402
+from benchmarks.features import FEATURES, PARAMETERS, Feature, Problem  # noqa: E402
+from benchmarks.timing import race, relative_error  # noqa: E402
 from functional_nn import optimizers  # noqa: E402
 
 Contestants = dict[str, Callable[[], Any]]
@@ -97,9 +97,9 @@ def torch_program(function: Callable[..., Any], interface: str, maps: bool) -> C
     return with_gradients
 
 
-def operator(name: str, problem: Problem, interface: str) -> Contestants:
+def operator(name: str, build: Callable[[], Problem], interface: str) -> Contestants:
     """The three contestants, after a check that they agree."""
-    half = interface == "bfloat16"
+    problem, half = build(), interface == "bfloat16"
 
     def for_jax(x: np.ndarray) -> jax.Array:
         return jnp.asarray(x, jnp.bfloat16 if half and x.dtype.kind == "f" else None)
@@ -165,28 +165,55 @@ def adam(shapes: list[tuple[int, ...]], interface: str) -> Contestants:
     }
 
 
-def rows() -> Iterator[tuple[str, Callable[[], Contestants]]]:
-    """Each row's label, and a function that prepares its contestants."""
-    for name, (build, small, usual, large, awkward) in FEATURES.items():
-        cases = [(small, each) for each in ("eager", "layer", "grad") if small]
-        cases += [(usual, each) for each in ("jit", "grad", *TRANSFORMS) if usual]
-        sample = build(*small) if small else None
-        for sizes, interface in [*cases, (large, "grad"), *awkward.items()]:
-            if interface == "layer" and not sample.layers:
-                continue
-            if interface in ("vmap weights", "vmap(grad)") and not sample.weights:
-                continue
+class Row(NamedTuple):
+    label: str
+    group: str
+    prepare: Callable[[], Contestants]
 
-            if (name, interface) == ("batch_norm", "vmap inputs"):  # Its examples interact.
-                continue
 
-            def prepare(name=name, build=build, sizes=sizes, interface=interface) -> Contestants:
-                return operator(name, build(*sizes), interface)
-
+def feature_rows(name: str, feature: Feature) -> Iterator[Row]:
+    build, small, usual, large, awkward = feature
+    sample = build(*small) if small else None
+    cases = [(small, each, f"small, {each}") for each in ("eager", "layer", "grad") if small]
+    cases += [(usual, each, each) for each in ("jit", "grad", *TRANSFORMS) if usual]
+    cases += [(large, "grad", "tenfold, grad")]
+    cases += [
+        (sizes, each, each if each == "bfloat16" else "awkward") for sizes, each in awkward.items()
+    ]
+    for sizes, interface, group in cases:
+        lacks_layer = interface == "layer" and not sample.layers
+        lacks_weights = interface in ("vmap weights", "vmap(grad)") and not sample.weights
+        mixes_examples = interface == "vmap inputs" and name == "batch_norm"
+        if not (lacks_layer or lacks_weights or mixes_examples):
             size = " x ".join(map(str, sizes)).replace(" x True", ", causal")
-            yield f"{name} | {size} | {interface}", prepare
+            prepare = partial(operator, name, partial(build, *sizes), interface)
+            yield Row(f"{name} | {size} | {interface}", group, prepare)
+
+
+def rows() -> Iterator[Row]:
+    for name, feature in FEATURES.items():
+        yield from feature_rows(name, feature)
     for size, interface in [("small", "eager"), *((size, "jit") for size in PARAMETERS)]:
-        yield f"adam | {size} | {interface}", partial(adam, PARAMETERS[size], interface)
+        yield Row(
+            f"adam | {size} | {interface}", "adam", partial(adam, PARAMETERS[size], interface)
+        )
+
+
+def print_header(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+
+
+def print_summary(speedups: dict[Row, list[float]]) -> None:
+    """The median and the least speed-up over each peer, by interface and then by feature."""
+    for title, key in (
+        ("Interface", lambda row: row.group),
+        ("Feature", lambda row: row.label.split()[0]),
+    ):
+        print_header(title, "Rows", "Over JAX", "Least", "Over PyTorch", "Least")
+        for group in dict.fromkeys(map(key, speedups)):
+            ratios = np.array([each for row, each in speedups.items() if key(row) == group])
+            cells = (f"{summary(peer):.2f}" for peer in ratios.T for summary in (np.median, min))
+            print(f"| {group} | {len(ratios)} | {' | '.join(cells)} |")
 
 
 def main() -> None:
@@ -196,20 +223,17 @@ def main() -> None:
     options = parser.parse_args()
     # Otherwise a small call's time depends on whether JAX happens to hand it to another thread.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    chosen = [row for row in rows() if any(text in row[0] for text in options.only or [""])]
+    chosen = [row for row in rows() if any(text in row.label for text in options.only or [""])]
     if not chosen:
         parser.error(f"no row holds any of {options.only}")
-    print(
-        "| Feature | Size | Interface | Ours, ms | Over JAX | Over PyTorch |\n" + "| --- " * 6 + "|"
-    )
-    ratios = []
-    for label, prepare in chosen:
-        ms = race(prepare(), rounds=options.rounds, seconds=0.02)
-        ratios.append([ms[peer] / ms["ours"] for peer in ("jax", "torch")])
-        cells = (f"**{r:.2f}**" if r < 0.9 else f"{r:.2f}" for r in ratios[-1])
-        print(f"| {label} | {ms['ours']:.3g} | {' | '.join(cells)} |", flush=True)
-    means = (f"{geometric_mean(column):.2f}" for column in np.transpose(ratios))
-    print(f"| Geometric mean | | | | {' | '.join(means)} |")
+    print_header("Feature", "Size", "Interface", "Ours, ms", "Over JAX", "Over PyTorch")
+    speedups = {}
+    for row in chosen:
+        ms = race(row.prepare(), rounds=options.rounds, seconds=0.02)
+        speedups[row] = [ms[peer] / ms["ours"] for peer in ("jax", "torch")]
+        cells = (f"**{ratio:.2f}**" if ratio < 0.9 else f"{ratio:.2f}" for ratio in speedups[row])
+        print(f"| {row.label} | {ms['ours']:.3g} | {' | '.join(cells)} |", flush=True)
+    print_summary(speedups)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from jax import Array
 from jax.typing import DTypeLike
 
 from functional_nn.ops._checks import as_operand
@@ -20,17 +19,16 @@ def check_rngs(layer: nnx.Module, rngs: Any) -> None:
         )
 
 
-def value(variable: nnx.Variable | None) -> Any:
-    """The array in a variable that may be absent. Indexing it would cost a call to JAX."""
-    held = None if variable is None else variable.get_value()
-    return held if held is None or isinstance(held, Array) else held[...]
+def optional(variable: nnx.Variable | None) -> Any:
+    """The array in a variable that may be absent."""
+    return None if variable is None else variable[...]
 
 
 def promoted(
     layer: nnx.Module, dtype: DTypeLike | None, x: Any, *variables: nnx.Variable | None
 ) -> tuple[Any, ...]:
     """The input and the variables' arrays in ``dtype``, by default their common floating one."""
-    x, weights = as_operand(type(layer).__name__, x), [value(each) for each in variables]
+    x, weights = as_operand(type(layer).__name__, x), [optional(each) for each in variables]
     alike = all(each is None or each.dtype == x.dtype for each in weights)
     if dtype is None and alike and jnp.issubdtype(x.dtype, jnp.floating):
         return x, *weights

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, value
+from functional_nn.layers._arguments import check_rngs
 
 _UNIT_ROWS = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
@@ -40,8 +40,8 @@ class Embedding(nnx.Module):
         self.embedding = nnx.Param(embedding_init(rngs.params(), (count, features), param_dtype))
 
     def __call__(self, indices: ArrayLike) -> Array:
-        return ops.embedding(value(self.embedding), indices)
+        return ops.embedding(self.embedding[...], indices)
 
     def attend(self, x: Array) -> Array:
         """``x``'s dot product with every symbol's vector: the logits of a tied output layer."""
-        return ops.gemm(x, value(self.embedding), transpose_b=True)
+        return ops.gemm(x, self.embedding[...], transpose_b=True)

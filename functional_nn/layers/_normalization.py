@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, value
+from functional_nn.layers._arguments import check_rngs, optional
 from functional_nn.ops._named_activations import activation_function
 
 _ONES = nnx.initializers.ones_init()
@@ -38,7 +38,7 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
-        return ops.layer_norm(x, value(self.scale), value(self.bias), eps=self.eps)
+        return ops.layer_norm(x, self.scale[...], optional(self.bias), eps=self.eps)
 
 
 @jax.jit
@@ -93,11 +93,11 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(features, jnp.float32))
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        running = value(self.mean), value(self.var)
+        running = self.mean[...], self.var[...]
         y, statistics = ops.batch_norm(
             x,
-            value(self.scale),
-            value(self.bias),
+            self.scale[...],
+            self.bias[...],
             statistics=running if self.use_running_average else None,
             eps=self.eps,
             activation=self.activation,
@@ -105,7 +105,9 @@ class BatchNorm(nnx.Module):
             axis_name=self.axis_name,
         )
         if not self.use_running_average and 0 not in y.shape:
-            self.mean[...], self.var[...] = _blend(running, statistics, 1 - self.momentum)
+            mean, variance = _blend(running, statistics, 1 - self.momentum)
+            self.mean.set_value(mean)
+            self.var.set_value(variance)
         return y
 
     def set_view(self, use_running_average: bool | None = None) -> None:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, value
+from functional_nn.layers._arguments import check_rngs
 
 State = Any
 """``[batch, hidden]``, or for an LSTM a pair ``(hidden, cell)`` of that shape."""
@@ -67,13 +67,13 @@ class _Recurrent(nnx.Module):
         scales = self.input_scale, self.hidden_scale
         return type(self).operator(
             x,
-            value(self.input_kernel),
-            value(self.hidden_kernel),
-            value(self.bias),
+            self.input_kernel[...],
+            self.hidden_kernel[...],
+            self.bias[...],
             state=self._start() if state is None and self.start is not None else state,
             lengths=lengths,
             reverse=self.reverse,
-            norm_scales=tuple(value(scale) for scale in scales if scale is not None) or None,
+            norm_scales=tuple(scale[...] for scale in scales if scale is not None) or None,
             **self._own_arguments(),
         )
 
@@ -142,7 +142,7 @@ class GRU(_Recurrent):
         self.hidden_bias = nnx.Param(zeros) if use_hidden_bias else nnx.data(None)
 
     def _own_arguments(self) -> dict[str, Any]:
-        return {} if self.hidden_bias is None else {"hidden_bias": value(self.hidden_bias)}
+        return {} if self.hidden_bias is None else {"hidden_bias": self.hidden_bias[...]}
 
 
 class LSTM(_Recurrent):

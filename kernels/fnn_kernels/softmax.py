@@ -17,7 +17,7 @@ from fnn_kernels.rows import (
     RowBlocks,
     along,
     finite_peak,
-    has_long_rows,
+    is_large,
     larger,
     peak_along,
     sums_along,
@@ -155,7 +155,7 @@ def _by_kernel(body: Callable[..., None], x: Array, *others: Array, log: bool) -
 
 
 # Over axis 1 of [rows, classes] or [rows, classes, columns]. The gradient takes (y, dy).
-output = Operation("softmax", _output, partial(_by_kernel, _softmax_of), (0,), (0,), has_long_rows)
+output = Operation("softmax", _output, partial(_by_kernel, _softmax_of), (0,), (0,), is_large)
 gradient = Operation(
-    "softmax", _gradient, partial(_by_kernel, _gradient_of), (0, 0), (0,), has_long_rows
+    "softmax", _gradient, partial(_by_kernel, _gradient_of), (0, 0), (0,), is_large
 )

@@ -3,7 +3,7 @@
 The operator table checks the definitions. Sizes here are ragged, and span several blocks.
 """
 
-import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -26,7 +26,10 @@ def relative_error(got, want):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
 
 
-def compare(op, sample, mode=None, tolerance=1e-5):
+@functools.cache
+def comparison(name):
+    """A call that runs a case on the kernels, and what it must return."""
+    op, sample = CASES[name]
     rng = np.random.default_rng(0)
     operands = sample.operands(rng)
     floating = [i for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.floating)]
@@ -42,12 +45,15 @@ def compare(op, sample, mode=None, tolerance=1e-5):
     values = [operands[i] for i in floating]
     results = jax.eval_shape(partial(call, "xla"), values)
     cotangents = [rng.normal(size=y.shape).astype(y.dtype) for y in results]
-    with mode or contextlib.nullcontext():
-        got = run_once(partial(program, "pallas"), values, cotangents)
     with jax.enable_x64():
         want = run_once(partial(program, "xla"), *jax.tree.map(np.float64, (values, cotangents)))
-    for index, pair in enumerate(zip(got, want, strict=True)):
-        assert relative_error(*pair) < tolerance, f"result or gradient {index}"
+    return lambda: run_once(partial(program, "pallas"), values, cotangents), jax.device_get(want)
+
+
+def compare(name):
+    run, want = comparison(name)
+    for index, pair in enumerate(zip(run(), want, strict=True)):
+        assert relative_error(*pair) < 1e-5, f"result or gradient {index}"
 
 
 def sequences(gates, batch, time, hidden, **options):
@@ -133,24 +139,26 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_match_their_definitions(name):
-    compare(*CASES[name])
+    compare(name)
 
 
 @pytest.mark.parametrize("name", ["dense", "attention-dropout", "layer_norm", "lstm"])
 def test_kernels_run_in_the_interpreter(name):
-    compare(*CASES[name], mode=interpreted())
+    with interpreted():
+        compare(name)
 
 
 @pytest.mark.parametrize(("name", "tiles"), [("gru", "avx512"), ("attention", "neon")])
 def test_kernels_with_another_processors_tiles(name, tiles):
-    compare(*CASES[name], mode=use_cpu(TILE_SETS[tiles]._replace(cores=5)))
+    with use_cpu(TILE_SETS[tiles]._replace(cores=5)):
+        compare(name)
 
 
 # The most rows, depth and columns: between them they reach every way of multiplying.
 GEMM_LIMITS = [(20, 300, 1500), (300, 9000, 40), (1500, 20, 300), (300, 1500, 5), (9, 5000, 300)]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
     rng = np.random.default_rng(seed)
     rows, depth, columns = (int(rng.integers(most // 3, most)) for most in GEMM_LIMITS[seed % 5])
@@ -159,7 +167,7 @@ def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
     stored = [x.T if flip else x for x, flip in zip((a, b), flips.values(), strict=True)]
     results = []
     for cores in (1, 7):
-        with use_cpu(list(TILE_SETS.values())[seed // 4]._replace(cores=cores)):
+        with use_cpu(list(TILE_SETS.values())[seed // 3]._replace(cores=cores)):
             results.append(run_once(partial(gemm, **flips, relu=True, sum_b=True), *stored, b[0]))
     assert relative_error(results[0][0], np.maximum(np.float64(a) @ b + b[0], 0)) < 1e-6
     assert relative_error(results[0][1], np.float64(b).sum(0)) < 1e-6

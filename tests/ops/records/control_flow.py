@@ -71,7 +71,8 @@ CASES = [
         ops.while_loop,
         while_loop,
         samples=[
-            Sample(lambda state: state["x"] < 2, grow, START, max_steps=steps) for steps in (20, 9)
+            Sample(lambda state: state["x"] < 2, grow, START, max_steps=20),
+            Sample(lambda state: state["x"] < 0, grow, START, max_steps=0),
         ],
         errors=[
             Rejects(Sample(lambda x: x > 0, abs, 1.0, max_steps=0), ValueError, "still holds"),
