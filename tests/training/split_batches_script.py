@@ -1,6 +1,6 @@
 """Run on several devices: summing each one's share gives the step that the whole batch does.
 
-Every model is traced. Only the first is also run, unless `--all` is given.
+It checks the MLP, or with `--all` every model that is trained this way.
 """
 
 import sys
@@ -50,7 +50,7 @@ class Squares(Task, frozen=True):
         return {"loss": (y**2).reshape(len(y), -1).mean(1)}
 
 
-def check(kind, compare):
+def check(kind):
     sizes, options, arrays = CASES[kind]
     model = nnx.eval_shape(lambda: kind(*sizes, **options, rngs=nnx.Rngs(0)))
     flat, source, devices, steps = FlatModel(model), Inputs(arrays), Devices(), []
@@ -65,12 +65,11 @@ def check(kind, compare):
         stepper = Stepper(flat, weights, Squares(), optax.sgd(1.0), 0, devices)
         traced = stepper._step.trace(stepper._leaves, devices.load(source, slot), ROWS)
         assert ("shard_map" in str(traced.jaxpr)) == split
-        if not compare:
-            return
         steps.append((stepper.step(source, slot), stepper.snapshot()))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *steps)
 
 
 if __name__ == "__main__":
-    for kind in _SPLITTABLE:
-        check(kind, compare=kind is models.MLP or "--all" in sys.argv)
+    assert set(CASES) == set(_SPLITTABLE)
+    for kind in CASES if "--all" in sys.argv else [models.MLP]:
+        check(kind)

@@ -1,0 +1,1 @@
+from tests.training.conftest import quick_compiles  # noqa: F401
