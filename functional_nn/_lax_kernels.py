@@ -212,9 +212,8 @@ def _window_max_gradient(dy: Array, x: Array, **parameters: Any) -> Array | None
         return None
 
     def ours(dy: Array, x: Array) -> Array:
-        _, positions = pooling.maximum_with_positions(layout.pack(x), windows=layout.windows)
-        dx = pooling.maximum_gradient(layout.pack(dy), positions, windows=layout.windows)
-        return layout.unpack(dx)
+        _, routes = pooling.maximum_with_routes(layout.pack(x), layout.windows)
+        return layout.unpack(pooling.route_back(layout.pack(dy), routes, layout.windows))
 
     def theirs(dy: Array, x: Array) -> Array:
         return primitives.select_and_scatter_add_p.bind(dy, x, **parameters)

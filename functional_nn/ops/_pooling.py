@@ -182,16 +182,16 @@ def maximum(windows: Windows, implementation: Implementation, x: Array) -> Array
     return pooling.maximum(x, windows=windows, implementation=implementation)
 
 
-def _maximum_fwd(windows: Windows, implementation: Implementation, x: Array) -> tuple[Array, Array]:
-    return pooling.maximum_with_positions(x, windows=windows, implementation=implementation)
+def _maximum_fwd(
+    windows: Windows, implementation: Implementation, x: Array
+) -> tuple[Array, list[Array]]:
+    return pooling.maximum_with_routes(x, windows, implementation)
 
 
 def _maximum_bwd(
-    windows: Windows, implementation: Implementation, positions: Array, dy: Array
+    windows: Windows, implementation: Implementation, routes: list[Array], dy: Array
 ) -> tuple[Array]:
-    return (
-        pooling.maximum_gradient(dy, positions, windows=windows, implementation=implementation),
-    )
+    return (pooling.route_back(dy, routes, windows, implementation),)
 
 
 maximum.defvjp(_maximum_fwd, _maximum_bwd)

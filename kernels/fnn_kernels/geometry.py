@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_PASS_TAPS = 6  # Writing a pixel and reading it back costs as much as so many taps.
+
 
 class Axis(NamedTuple):
     """One spatial axis. Tap ``t`` of output ``o`` reads ``o * stride + t * dilation - before``.
@@ -92,6 +94,14 @@ class Windows(NamedTuple):
 
     def mirrored(self) -> "Windows":
         return Windows(self.rows.mirrored(), self.columns.mirrored())
+
+    def pooling_passes(self) -> list["Windows"]:
+        """Windows that overlap much are cheaper to pool along the rows, then down the columns."""
+        rows, columns = self
+        apart = rows.size * (columns.taps + _PASS_TAPS) + rows.outputs * rows.taps
+        if apart >= rows.outputs * self.taps:
+            return [self]
+        return [Windows(Axis(rows.size), columns), Windows(rows, Axis(columns.outputs))]
 
 
 class Convolution(NamedTuple):

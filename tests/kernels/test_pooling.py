@@ -1,12 +1,16 @@
 """The pooling and bias kernels, and their XLA definitions, on random geometry against float64."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from fnn_kernels import bias
 from fnn_kernels.compiler import TILE_SETS, interpreted, use_cpu
+from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.pooling import definition, kernels
 
+from functional_nn import ops
 from tests.kernels import oracles
 from tests.kernels.guards import guarded_kernels
 
@@ -55,6 +59,29 @@ def test_definitions(seed):
 def test_kernels_are_real_pallas():
     with interpreted():
         check(11, compiled(kernels))
+
+
+def test_windows_that_overlap_much_take_two_passes():
+    windows = Windows(Axis(12, 7, 1, 3, 2), Axis(11, 5, 2, 1, 2))
+    assert len(windows.pooling_passes()) == 2
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, *windows.input_size, 10), np.float32)
+    dy = rng.standard_normal((3, *windows.output_size, 10), np.float32)
+    ties = rng.choice(AWKWARD, x.shape, p=[0.1, 0.05, 0.05, 0.79, 0.01])
+
+    @jax.jit
+    def results(ties, x, dy):
+        def both_ways(pool, x, **options):
+            run = partial(pool, window=(7, 5), stride=(1, 2), padding=windows.padding, **options)
+            return run(x), *jax.vjp(run, x)[1](dy)
+
+        means = [both_ways(ops.avg_pool2d, x, count_padding=each) for each in (False, True)]
+        return [*both_ways(ops.max_pool2d, ties), *means[0], means[1][0]]
+
+    sums = oracles.convolution(x, np.ones((7, 5, 1, 10)), dy, windows, groups=10)[0]
+    wanted = *oracles.max_pool(ties, dy, windows), *oracles.avg_pool(x, dy, windows), sums / 35
+    for got, want in zip(results(ties, x, dy), wanted, strict=True):
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 3), (7, 1001, 10), (3, 5, 700), (64, 512, 1)])

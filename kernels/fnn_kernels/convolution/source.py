@@ -16,6 +16,7 @@ from fnn_kernels.boxes import Boxes, dot, pitches_of
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.geometry import Windows
 from fnn_kernels.loops import (
+    LINE_FLOATS,
     Cover,
     Index,
     Ref,
@@ -24,6 +25,7 @@ from fnn_kernels.loops import (
     floats,
     integers,
     loop,
+    odd_lines,
 )
 
 _TABLE_SLACK = 32  # Tables are written a vector at a time, and read a whole tile at a time.
@@ -101,7 +103,9 @@ class Source(NamedTuple):
     @property
     def pitches(self) -> tuple[int, int, int]:
         if self.windows.padded:
-            return pitches_of(*self._patch_size, self.span)
+            # A tile's pixels must not all fall in one set of the cache.
+            crowded = self.span % (4 * LINE_FLOATS) == 0
+            return pitches_of(*self._patch_size, odd_lines(self.span) if crowded else self.span)
         return pitches_of(*self.windows.input_size, self.channels)
 
     @property
@@ -168,7 +172,7 @@ class Source(NamedTuple):
 
                 def copy(column: Index, start: Index, size: int) -> None:
                     at = source + column * self.channels + start
-                    to = target + (margin + column) * self.span + start
+                    to = target + (margin + column) * self.pitches[2] + start
                     patch_ref[pl.ds(to, size)] = x_ref[pl.ds(at, size)]
 
                 runs = divide(inside, lanes) if in_runs else 0
@@ -184,5 +188,5 @@ class Source(NamedTuple):
 
                     @loop(parts.blocks)
                     def _(part: Index) -> None:
-                        to = target + column * self.span + parts.start(part)
+                        to = target + column * self.pitches[2] + parts.start(part)
                         patch_ref[pl.ds(to, parts.size)] = jnp.zeros(parts.size)

@@ -65,7 +65,9 @@ def _share(place: Place, dy_ref: Ref, dx_ref: Ref, *, divisor: int | None) -> No
 
 
 def maximum(x: Array, *, windows: Windows) -> list[Array]:
-    return stencil.run(_maximum, [x], windows)
+    for each in windows.pooling_passes():
+        (x,) = stencil.run(_maximum, [x], each)
+    return [x]
 
 
 def maximum_with_positions(x: Array, *, windows: Windows) -> list[Array]:
@@ -77,8 +79,14 @@ def maximum_gradient(dy: Array, positions: Array, *, windows: Windows) -> list[A
 
 
 def total(x: Array, *, windows: Windows, divisor: int | None) -> list[Array]:
-    return stencil.run(partial(_total, divisor=divisor), [x], windows)
+    for each in windows.pooling_passes():
+        (x,) = stencil.run(partial(_total, divisor=divisor), [x], each)
+        divisor = divisor and 1
+    return [x]
 
 
 def total_gradient(dy: Array, *, windows: Windows, divisor: int | None) -> list[Array]:
-    return stencil.run(partial(_share, divisor=divisor), [dy], windows, backward=True)
+    for each in reversed(windows.pooling_passes()):
+        (dy,) = stencil.run(partial(_share, divisor=divisor), [dy], each, backward=True)
+        divisor = divisor and 1
+    return [dy]

@@ -251,7 +251,7 @@ class _Step:
         plan, tile = self.plan, self._locate(slot).writes
         upcoming = self._locate(slot + 1).writes
         vectors = PanelVectors(plan.channels, first_panel, panels, plan.sweep, plan.slots)
-        _, down, across = tile
+        down, across = tile.rows, tile.columns
         height = down.inside()
         rows = [down.position(minimum(i, height - 1)) for i in range(down.length)]
 
