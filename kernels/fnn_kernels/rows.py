@@ -118,6 +118,11 @@ def clear(ref: Ref) -> None:
         ref[part] = jnp.zeros(part.size)
 
 
+def clear_matrix(ref: Ref) -> None:
+    """Fills a matrix with zeros."""
+    loop(ref.shape[0])(lambda row: clear(ref.at[row]))
+
+
 def prefetch_share(block_ref: Ref, share: Index, shares: int) -> None:
     """Prefetches one of so many shares of a matrix."""
     rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], LINE_FLOATS)

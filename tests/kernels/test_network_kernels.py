@@ -106,7 +106,7 @@ CASES = {
     ),
     "attention-dropout": (
         ops.dot_product_attention,
-        heads(3, 1, 7, 16, 3, mask=booleans(2, 1, 7), dropout_rate=0.3, dropout_key=key()),
+        heads(3, 2, 7, 16, 3, mask=booleans(2, 1, 7), dropout_rate=0.3, dropout_key=key()),
     ),
     "attention-long": (
         ops.dot_product_attention,

@@ -14,7 +14,7 @@ from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.copies import transpose
 from fnn_kernels.loops import Index, Ref, cdiv, divide, floats, fold, loop, minimum, round_up
 from fnn_kernels.matmul import tile_rows
-from fnn_kernels.rows import clear, finite_peak, larger, sums_along
+from fnn_kernels.rows import clear_matrix, finite_peak, larger, sums_along
 from fnn_kernels.softmax import at_least_one_term
 from fnn_kernels.sums import column_sums, count_parts
 
@@ -86,10 +86,6 @@ def _as_rows(sums_ref: Ref, factor: Array | float, depth: int, rows_ref: Ref) ->
     return rows_ref
 
 
-def _clear_rows(ref: Ref) -> None:
-    loop(ref.shape[0])(lambda row: clear(ref.at[row]))
-
-
 def _attention_kernel(plan: Plan, *refs: Ref) -> None:
     head, (y_ref, peak_ref, total_ref, *scratch) = Head.split(plan, refs)
     keys_ref, values_ref, rows_ref, queries_ref, sums_ref, strip_ref = scratch
@@ -99,7 +95,7 @@ def _attention_kernel(plan: Plan, *refs: Ref) -> None:
     @head.each_panel
     def _(first: Index, queries: Index) -> None:
         head.copy_panel(head.query_ref, first, queries, rows_ref, queries_ref, plan.scale)
-        _clear_rows(sums_ref.at[:value_depth])
+        clear_matrix(sums_ref.at[:value_depth])
         keys = head.visible_keys(first)
 
         def add_chunk(chunk: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -146,14 +142,14 @@ def _attention_gradients_kernel(plan: Plan, *refs: Ref) -> None:
     queries_ref, dys_ref = queries_ref.at[:depth], dys_ref.at[:value_depth]
     unit = plan.key_unit
     head.copy_keys(keys_ref, values_ref)
-    _clear_rows(dkeys_ref.at[:all_keys, :depth])
-    _clear_rows(dvalues_ref.at[:all_keys, :value_depth])
+    clear_matrix(dkeys_ref.at[:all_keys, :depth])
+    clear_matrix(dvalues_ref.at[:all_keys, :value_depth])
 
     @head.each_panel
     def _(first: Index, queries: Index) -> None:
         head.copy_panel(head.query_ref, first, queries, query_rows_ref, queries_ref, plan.scale)
         head.copy_panel(dy_ref, first, queries, dy_rows_ref, dys_ref)
-        _clear_rows(sums_ref.at[:depth])
+        clear_matrix(sums_ref.at[:depth])
         strip_ref[:3] = jnp.zeros((3, plan.width))
 
         @loop(queries)
@@ -232,6 +228,8 @@ def output(*operands: Array, scale: float, causal: bool) -> list[Array]:
 def gradients(*operands: Array, scale: float, causal: bool) -> list[Array]:
     query, key, value = operands[:3]
     batch, queries, heads, _ = query.shape
+    if queries <= few_queries.MOST:
+        return few_queries.gradients(operands, scale, causal)
     # The shape alone decides the parts, since each has its own sums for the keys and values.
     parts = count_parts(min(_GRADIENT_STEPS // (batch * heads), queries // _PART_QUERIES), 1)
     plan = Plan.of(query, value, scale, causal, parts)
