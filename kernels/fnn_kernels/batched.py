@@ -1,6 +1,5 @@
 """Products of ``[batch, rows, depth]`` and ``[batch, depth, columns]``, either one transposed."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +24,7 @@ def _by_kernel(a: Array, b: Array, **flips: Any) -> Array:
     # A batch that keeps the cores evenly busy needs no product to be cut up.
     even = len(a) % cpu.cores == 0 or len(a) >= 4 * cpu.cores
     with use_cpu(cpu._replace(cores=1) if even else cpu):
-        return jax.vmap(partial(gemm, **flips))(a, b)[0]
+        return jax.vmap(lambda a, b: gemm(a, b, **flips)[0])(a, b)
 
 
 def _is_large(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> bool:

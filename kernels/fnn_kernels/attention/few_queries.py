@@ -152,12 +152,17 @@ def _few_queries_kernel(
 
 
 def _call(
-    body: Callable[..., None], results: list, operands: tuple[Array, ...], *options: float | bool
+    body: Callable[..., None],
+    results: list,
+    operands: tuple[Array, ...],
+    scale: float,
+    causal: bool,
 ) -> list[Array]:
     batch, keys, heads, _ = operands[1].shape
     most = min(_MOST_HEADS, current_cpu().lanes)
     group = max(size for size in range(1, most + 1) if heads % size == 0)
-    kernel, grid = partial(_few_queries_kernel, body, group, *options), (batch, heads // group)
+    kernel = partial(_few_queries_kernel, body, group, scale, causal)
+    grid = batch, heads // group
     return cpu_call(kernel, results, grid=grid, scratch_shapes=[(2, keys, group)])(*operands)
 
 
