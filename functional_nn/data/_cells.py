@@ -87,6 +87,17 @@ def plain_numbers(cells: pa.Array) -> np.ndarray | None:
     return None
 
 
+def has_leading_zeros(cells: pa.Array) -> bool:
+    """Whether any cell is a code such as 01234."""
+    padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
+    return bool(pc.ascii_is_decimal(cells.filter(padded)).true_count)
+
+
+def marked(cells: pa.Array) -> pa.Array:
+    """The cells that have a point or a comma, and may be numbers."""
+    return cells.filter(pc.match_substring_regex(cells, r"^[^\pL.,]*\d[.,][^\pL]*$"))
+
+
 def decimal_mark(cells: pa.Array) -> Decimal:
     """The mark that more of the cells need, or None if they do not say."""
     return _leading_mark(*_readings(cells.unique()))
@@ -96,10 +107,10 @@ def parse_numbers(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray
     """The cells as float64, with NaN for a null. ``decimal`` settles cells such as 1,234."""
     values = None
     with suppress(pa.ArrowInvalid):
-        if decimal != ",":
+        if decimal == ".":
             values = _floats(cells)
         elif not pc.match_substring(cells, ".").true_count:
-            values = _floats(pc.replace_substring(cells, ",", "."))
+            values = _floats(pc.replace_substring(cells, ",", ".") if decimal else cells)
     if values is None:
         values = _parse_any_spelling(cells, decimal, place)
     for row in np.flatnonzero(np.abs(values) > _LARGEST)[:1]:
@@ -112,13 +123,16 @@ def _parse_any_spelling(cells: pa.Array, decimal: Decimal, place: Place) -> np.n
     spellings, codes = distinct(cells)
     point, comma = _readings(spellings)
     decimal = _leading_mark(point, comma) or decimal
-    if decimal is None:
-        has_comma = pc.match_substring(spellings, ",").to_numpy(zero_copy_only=False)
-        for code in np.flatnonzero(has_comma & ~np.isnan(point + comma))[:1]:
+    has_both = (np.isnan(point) > np.isnan(comma)).any() and (
+        np.isnan(comma) > np.isnan(point)
+    ).any()
+    if decimal is None or has_both:
+        advice = "." if has_both else "; or, for training, set data.decimal to point or comma."
+        for code in np.flatnonzero((point < comma) | (point > comma))[:1]:
             raise ValueError(
                 f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} could be "
                 f"{point[code]:g} or {comma[code]:g}. "
-                "Save the file with decimal points and no thousands separators."
+                f"Save the file with commas between cells, and plain numbers such as 1234.5{advice}"
             )
     first, second = (comma, point) if decimal == "," else (point, comma)
     values = np.where(np.isnan(first), second, first)

@@ -58,9 +58,9 @@ def _read_archive(path: Path) -> dict[Name, File]:
     files, total = {}, 0
     try:
         for member, size, read in _members(path):
-            if (total := total + size) > _MAX_ARCHIVE_BYTES:
-                raise ValueError(f"{path} holds over 4 GiB. Unpack it, and give the folder.")
-            name = PurePosixPath(member.lstrip("/")).parts
+            _check_size(path, total := total + size)
+            # Windows PowerShell writes backslashes.
+            name = PurePosixPath(member.replace("\\", "/").lstrip("/")).parts
             if name and not any(map(_is_hidden, name)):
                 files[name] = File(os.path.join(path, *name), read())
     except _DAMAGED as error:
@@ -68,13 +68,21 @@ def _read_archive(path: Path) -> dict[Name, File]:
     return files
 
 
+def _check_size(path: Path, size: int) -> None:
+    if size > _MAX_ARCHIVE_BYTES:
+        raise ValueError(f"{path} holds over 4 GiB. Unpack it, and give the folder.")
+
+
 def _members(path: Path) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
     """Each regular file's name and size, and how to read it."""
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
+            _check_size(path, sum(entry.file_size for entry in zipped.infolist()))
             for entry in zipped.infolist():
-                if not entry.is_dir():
-                    yield entry.filename, entry.file_size, partial(zipped.read, entry)
+                if not entry.filename.endswith(("/", "\\")):
+                    with zipped.open(entry) as stream:
+                        # With a size, no more than that is inflated, whatever the stream holds.
+                        yield entry.filename, entry.file_size, partial(stream.read, entry.file_size)
         return
     with tarfile.open(path) as archive:
         for member in archive:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import msgspec
 import numpy as np
 
 from functional_nn._progress import log
-from functional_nn.data._cells import category_key, code_key
+from functional_nn.data._cells import Decimal, category_key, code_key
 from functional_nn.data._csv import read_table
 from functional_nn.data._examples import Examples
 from functional_nn.data._frames import table_from
@@ -23,6 +24,14 @@ from functional_nn.data._table import Table, listing, map_columns
 _MAX_CATEGORIES = 256
 _COUNTED_ROWS, _COUNTED_SPELLINGS = 100_000, 10_000
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
+# What a column that counts the rows is, by its name.
+_SERIAL = re.compile(
+    r"(?i)(^|[\W_])(no|nr|n|i|idx|obs|case|row|line|item|key|code|record|sample|serial)\.?$"
+    r"|#|id$|index|num(ber|ero)?$"
+)
+_TIME = re.compile(
+    r"(?i)(^|[\W_])(age|t|time|step|period|year|quarter|month|week|day|hour)s?($|[\W_])"
+)
 # Fewer rows than this may count up by chance.
 _MIN_SERIAL_ROWS = 20
 _YEARS = (1700, 2200)
@@ -116,6 +125,8 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
     positions: list[str] | None = None
     # Identifiers, and columns in which no value repeats.
     unused: list[str] = msgspec.field(default_factory=list)
+    # The training file's delimiter and decimal mark, since a short file may not show its own.
+    decimals: dict[str, Decimal] = msgspec.field(default_factory=dict)
 
     @classmethod
     def learn(
@@ -128,8 +139,20 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         if not features:
             raise ValueError(f"{table.path} has no column to learn from beside {target!r}.")
         unused = [name for name, column in learnt.items() if not column]
-        positions = None if table.has_header else table.names
-        return cls(features, target, target in kinds.text, positions, unused)
+        layout = cls.like(table, [], target)
+        return cls(
+            features, target, target in kinds.text, layout.positions, unused, layout.decimals
+        )
+
+    @classmethod
+    def like(cls, table: Table, names: Sequence[str], target: str) -> "Columns":
+        """With nothing learnt yet, but able to :meth:`open` other files of these columns."""
+        return cls(
+            [TextColumn(name, []) for name in names],
+            target,
+            positions=None if table.has_header else table.names,
+            decimals={table.delimiter: table.decimal} if table.delimiter else {},
+        )
 
     @cached_property
     def inputs(self) -> list[Feature]:
@@ -158,8 +181,9 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
             return table_from(source)
         if self.positions is None:
             names = [self.target, *(column.name for column in self.features)]
-            return read_table(Path(source), header=True, expect=names)
-        table = read_table(Path(source), header=False)
+            return read_table(Path(source), header=True, expect=names, decimals=self.decimals)
+        least = len(self.positions) - (self.target == self.positions[-1])
+        table = read_table(Path(source), header=False, min_width=least, decimals=self.decimals)
         for names in (self.positions, [name for name in self.positions if name != self.target]):
             if len(names) == len(table.names):
                 return dataclasses.replace(table, names=names)
@@ -222,8 +246,7 @@ def _learn(
         return _learn_categories(table, rows, name)
     if name in kinds.numbers or table.holds_numbers(name):
         values = table.numbers(name)
-        # In a sorted file, a serial number would give the target away, and mislead on new rows.
-        if name not in kinds.numbers and not alone and _is_identifier(name, values):
+        if name not in kinds.numbers and not alone and _is_identifier(table, name):
             return _learn_categories(table, rows, name)
         return _learn_scale(name, values[rows])
     if table.holds_dates(name):
@@ -242,23 +265,38 @@ def _learn(
     return _learn_categories(table, rows, name)
 
 
-def _is_identifier(name: str, values: np.ndarray) -> bool:
-    """Whether the numbers only name things: by the column's name, or since they count the rows."""
-    if _IDENTIFIER.search(name):
-        return np.array_equal(values, values.round(), equal_nan=True)
-    if len(values) < _MIN_SERIAL_ROWS or _YEARS[0] <= values[0] <= values[-1] <= _YEARS[1]:
+def _is_identifier(table: Table, name: str) -> bool:
+    """Whether a column's numbers only name things."""
+    values = table.numbers(name)
+    if (values > np.floor(values)).any():
         return False
-    steps = values[1:] - values[:-1]
-    return bool(steps.min() >= 1 and (steps == 1).mean() > 0.5)  # Some rows may have gone.
+    if _IDENTIFIER.search(name) or table.holds_codes(name):
+        return True
+    if len(values) < _MIN_SERIAL_ROWS or _TIME.search(name):
+        return False
+    steps = np.diff(values) * np.sign(values[-1] - values[0])
+    if not (steps.min() >= 1 and (steps == 1).mean() > 0.5):  # Some rows may have gone.
+        return False
+    if _SERIAL.search(name):
+        return True
+    if _YEARS[0] <= values.min() and values.max() <= _YEARS[1]:
+        return False
+    # In a sorted file, a serial number would give the target away, and mislead on new rows.
+    raise ValueError(
+        f"{table.path}: column {name!r} counts from {values[0]:.0f} to {values[-1]:.0f}, row by "
+        "row. If it only numbers the rows, list it in data.ignore. If it is a quantity, list it "
+        "in data.number_columns."
+    )
 
 
 def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
-    present = values[~np.isnan(values)]
-    if not len(present):
+    present = values[~np.isnan(values)] if math.isnan(values.sum()) else values
+    if not (count := len(present)):
         return None
-    # The deviation of equal values can round to a little over zero.
-    scale = float(present.std()) if (present != present[0]).any() else 1.0
-    return NumberColumn(name, float(present.mean()), scale, len(present) < len(values))
+    offsets = present - present[0]  # So that equal values have a deviation of exactly zero.
+    offsets -= (shift := offsets.sum() / count)
+    scale = math.sqrt(np.square(offsets, out=offsets).sum() / count) or 1.0
+    return NumberColumn(name, float(present[0] + shift), scale, count < len(values))
 
 
 def _cycles(days: np.ndarray) -> list[_Cycle]:

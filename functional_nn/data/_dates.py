@@ -22,6 +22,8 @@ _DAY = re.compile(
     r"|(?P<either>\d\d?[-/]\d\d?[-/]\d\d(\d\d)?)"
     r"|(?P<named>(\d\d?[-. ]+[A-Za-z]{3,9}|[A-Za-z]{3,9}[. ]+\d\d?)[-., ]+\d\d(\d\d)?)"
 )
+# Two digits stand for 1969 to 2068, but these are as likely to be births as to be due dates.
+_OPEN_YEAR = r"^(\d\d?\W+\w+|[A-Za-z]+\W+\d\d?)\W+([45]\d|6[0-8])$"
 _DAY_FIRST, _MONTH_FIRST = ("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")
 _FORMATS = {
     "year_first": ("%Y %m %d", "%Y %m"),
@@ -41,7 +43,7 @@ def parse_dates(
 ) -> tuple[np.ndarray, bool | None]:
     """The cells as days, with NaN for a null; and whether the day comes first, if that is known.
 
-    ``day_first`` settles a column in which every date is as open as 01/02/2024.
+    ``day_first`` is None to take the order from the cells.
     """
     with suppress(pa.ArrowInvalid):
         seconds = cells.cast(pa.timestamp("s")).cast(pa.int64())
@@ -50,7 +52,7 @@ def parse_dates(
     parts = pc.extract_regex(spellings, _PARTS)
     days, day_codes = distinct(parts.field("day"))
     by_day, by_month = np.array([_readings(day) for day in days.to_pylist()]).T[:, day_codes]
-    if lead := np.isnan(by_month).sum() - np.isnan(by_day).sum():
+    if day_first is None and (lead := np.isnan(by_month).sum() - np.isnan(by_day).sum()):
         day_first = bool(lead > 0)
     clocks, clock_codes = distinct(parts.field("clock"))
     hours = np.array([_hours(clock) for clock in clocks.to_pylist()])[clock_codes]
@@ -63,11 +65,20 @@ def parse_dates(
             row = int(np.argmax(codes == code))
             raise ValueError(f"{place(row)}: {spellings[code].as_py()!r} {reason}")
 
+    if day_first is not None:
+        expected, other = (by_day, by_month) if day_first else (by_month, by_day)
+        refuse(
+            np.isnan(expected) > np.isnan(other),
+            f"does not have the {'day' if day_first else 'month'} first, as this column's dates "
+            "do in training. Write dates as 2024-12-31.",
+        )
     refuse(
         np.isnan(values),
         "is not a date like the rest. Correct it, empty it, or list the column in "
         "data.text_columns.",
     )
+    open_years = pc.match_substring_regex(days, _OPEN_YEAR).to_numpy(zero_copy_only=False)
+    refuse(open_years[day_codes], "could be in either century. Write years with four digits.")
     if day_first is None:
         refuse(
             by_day != by_month,
@@ -81,7 +92,7 @@ def _readings(day: str) -> tuple[float, float]:
     """The day's number if days are written before months, and if months are; or else NaN."""
     if not (match := _DAY.fullmatch(day)):
         return np.nan, np.nan
-    text = re.sub(r"\W+", " ", day)
+    text = re.sub(r"(?i)\bsept\b", "Sep", re.sub(r"\W+", " ", day))
     if match.lastgroup == "either":
         return _day_number(text, _DAY_FIRST), _day_number(text, _MONTH_FIRST)
     number = _day_number(text, _FORMATS[str(match.lastgroup)])

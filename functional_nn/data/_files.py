@@ -22,4 +22,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text[:2]:  # UTF-16 of plain letters happens to be valid UTF-8.
+        raise ValueError(f"{path}, line 1: not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

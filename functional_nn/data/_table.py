@@ -56,6 +56,7 @@ class Table:
         locate: Where a row is, such as ``"line 7"``. It may be slow.
         has_header: Whether the names are the user's.
         decimal: The mark in a column whose own cells, such as 1,234, leave it open.
+        delimiter: What stood between the cells, in a text file.
     """
 
     path: Path
@@ -64,6 +65,7 @@ class Table:
     locate: Callable[[int], str]
     has_header: bool = True
     decimal: cells.Decimal = "."
+    delimiter: str = ""
     # A column is parsed to learn from it, and needed again to encode it.
     _numbers: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     _dates: dict[tuple[str, bool | None], np.ndarray] = field(default_factory=dict, init=False)
@@ -92,11 +94,21 @@ class Table:
 
     def holds_numbers(self, name: str, share: float = _CLEAR_MAJORITY) -> bool:
         """Whether this share of the column's values are numbers."""
+        if name in self._numbers and not np.isnan(self._numbers[name]).all():
+            return True
         column = self.columns[self._find(name)]
-        if self.decimal != "," and (values := cells.plain_numbers(column)) is not None:
+        if self.decimal == "." and (values := cells.plain_numbers(column)) is not None:
             self._numbers[name] = values
             return True
         return self._mostly(cells.are_numbers, name, share)
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether a column has whole numbers with leading zeros, as postcodes do."""
+        if not self.holds_numbers(name):
+            return False
+        values = self.numbers(name)
+        is_whole = not (values > np.floor(values)).any()
+        return is_whole and cells.has_leading_zeros(self.columns[self._find(name)])
 
     def holds_dates(self, name: str) -> bool:
         """Whether most of the column's values are dates."""

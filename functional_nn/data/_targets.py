@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from functional_nn._progress import log
-from functional_nn.data._cells import category_key
+from functional_nn.data._cells import category_key, code_key
 from functional_nn.data._examples import Examples, check_finite
 from functional_nn.data._table import Table, listing
 
@@ -77,12 +77,16 @@ def class_names(splits: Iterable[Examples]) -> list[str]:
 def class_numbers(examples: Examples, classes: Sequence[str]) -> np.ndarray:
     """Each example's position in ``classes``, as int32."""
     labels, inverse = _distinct_labels(examples)
-    positions = {category_key(name): index for index, name in enumerate(classes)}
+    positions = {code_key(name): index for index, name in enumerate(classes)}
+    positions |= {category_key(name): index for index, name in enumerate(classes)}
     positions |= {name: index for index, name in enumerate(classes)}
     if not any(name.isdigit() for name in classes):
         # A file such as Fashion-MNIST's holds the numbers of classes that the run knows by name.
         positions |= {str(index): index for index in range(len(classes))}
-    numbers = [positions.get(label, positions.get(category_key(label))) for label in labels]
+    numbers = [
+        positions.get(label, positions.get(category_key(label), positions.get(code_key(label))))
+        for label in labels
+    ]
     if None in numbers:
         raise ValueError(
             f"{examples.origin} has the label {labels[numbers.index(None)]!r}, which is not one of "

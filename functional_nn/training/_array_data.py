@@ -18,6 +18,7 @@ from functional_nn.training._task import DataConfig, Fraction, NonNegative, Posi
 Problem = Literal["auto", "classification", "regression", "reconstruction"]
 # Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
 _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
+_MARKS: dict[str | None, Literal[".", ","]] = {"point": ".", "comma": ","}
 _Rows = dict[str, tuple[Examples, np.ndarray]]
 
 
@@ -131,6 +132,7 @@ class TableData(LabelledData, frozen=True, tag="table"):
     text_columns: tuple[str | int, ...] = ()
     number_columns: tuple[str | int, ...] = ()
     day_first: bool | None = None
+    decimal: Literal["point", "comma"] | None = None
     header: bool | None = None
 
     def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
@@ -141,13 +143,16 @@ class TableData(LabelledData, frozen=True, tag="table"):
             return self.prepare_examples(self.read_files(path), seed, saved)
         if self.task == "reconstruction":
             raise ValueError('data.task = "reconstruction" takes images or arrays, not a table.')
-        table = data.read_table(path, header=self.header)
+        table = data.read_table(path, header=self.header, decimals={"": _MARKS.get(self.decimal)})
         target = table.name_of(-1 if self.target is None else self.target)
         text, numbers, ignored = (
             [table.name_of(column) for column in columns]
             for columns in (self.text_columns, self.number_columns, self.ignore)
         )
-        layout = Columns([], target, positions=None if table.has_header else table.names)
+        if self.task != "regression" and target not in text and table.holds_codes(target):
+            text.append(target)
+        names = [name for name in table.names if name != target and name not in ignored]
+        layout = Columns.like(table, names, target)
         tables = {split: layout.open(file) for split, file in self.held_out_paths().items()}
         # The rows are split before any feature is encoded, since only training rows may teach.
         labelled = {}
@@ -159,7 +164,6 @@ class TableData(LabelledData, frozen=True, tag="table"):
         rows = self.divide(labelled, problem, seed)
         task = saved
         if task is None:
-            names = [name for name in table.names if name != target and name not in ignored]
             kinds = data.Kinds(text, numbers, self.day_first)
             columns = Columns.learn(tables["train"], rows["train"][1], names, target, kinds)
             task = self.new_task(problem, columns, rows)

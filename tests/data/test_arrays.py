@@ -5,6 +5,7 @@ import shutil
 import struct
 import tarfile
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -45,6 +46,22 @@ def test_a_folder_and_its_archive_hold_the_same_labelled_images(tmp_path):
         splits = data.read_arrays(tmp_path / name)
         assert set(splits) == {"train", "validation"}
         assert_holds(splits["train"], IMAGES, ["cat"] * 3 + ["dog"] * 3)
+
+
+def test_a_zip_may_have_backslashes_and_is_held_to_its_declared_size(tmp_path):
+    write_folder(tmp_path / "pets")
+
+    def zipped(declared=0):
+        with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+            for path in sorted((tmp_path / "pets").glob("*/*")):
+                archive.writestr(f"{path.parent.name}\\{path.name}", path.read_bytes())
+            archive.infolist()[-1].file_size += declared
+        return data.read_arrays(tmp_path / "pets.zip")["train"]
+
+    assert_holds(zipped(), IMAGES, ["cat"] * 3 + ["dog"] * 3)
+    for declared, message in [(2**40, "holds over 4 GiB"), (-9, "truncated")]:
+        with pytest.raises(ValueError, match=message):
+            zipped(declared)
 
 
 def test_a_class_may_be_called_train(tmp_path):

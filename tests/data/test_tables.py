@@ -64,6 +64,7 @@ SAVED_AS = {
     "quotes": each_line(lambda _, line: '"' + line.replace(",", '","') + '"'),
     "trailing delimiter": each_line(lambda _, line: line + ","),
     "index column": each_line(lambda number, line: f"{number or ''},{line}"),
+    "total row": CLEAN + "Total,7210,,\n",
     "repeated header": CLEAN.replace("4.5", "length,mass,colour,kind\n4.5"),
 }
 
@@ -130,6 +131,14 @@ def test_a_table_without_a_header_keeps_its_first_row_and_matches_by_position(tm
         (CLEAN.replace("red,cat", 'red,"cat', 1), r"line 2: a quotation mark is never closed"),
         (CLEAN.replace("blue", "bl\xe5").encode("latin-1"), r"line 3: not UTF-8"),
         ("a\tb\n1,234\tx\n5,678\tx\n", r"line 2, column 'a': '1,234' could be 1234 or 1.234"),
+        ("a;b\n950;x\n1.200;x\n", r"line 3, column 'a': '1.200' could be 1.2 or 1200"),
+        ("a;b\n1,5;x\n2,5;x\n2.25;x\n1.234;x\n", r"line 5, column 'a': '1.234' could be"),
+        (CLEAN.replace("blue", '"blue'), r"line 3: a quotation mark is not closed until line 6"),
+        (CLEAN.replace("blue", '"'), r"line 3: a quotation mark is not closed until line 6"),
+        (CLEAN.encode("utf-16"), r"line 1: not UTF-8"),
+        (CLEAN.encode("utf-16-le"), r"line 1: not UTF-8"),
+        ("on,y\n31/01/75,0\n31/01/55,1\n", r"line 3, .* either century"),
+        ("dose,x,y\n" + "".join(f"{n},1,1\n" for n in range(20)), r"'dose' counts from 0 to 19"),
         ("a,a,b\n1,2,3\n4,5,6\n", r"2 columns named 'a'"),
         ("on,y\n01/02/2024,0\n01/03/2024,1\n", r"line 2, column 'on': .* day or the month first"),
         ("on,y\n" + "2024-01-31,0\n" * 5 + "2024-02-31,1\n", r"line 7, .* is not a date"),
@@ -241,6 +250,46 @@ def test_an_open_date_is_read_as_in_training(tmp_path):
         columns = learn(read(tmp_path, f"on,y\n{first},0\n05/03/2024,1\n"), **kinds)
         both = [encode(columns, {"on": on}) for on in ("01/02/2024", "2024-02-01")]
         np.testing.assert_array_equal(*both)
+        with pytest.raises(ValueError, match=r"row 2, .* does not have the day first"):
+            encode(columns, {"on": ["01/02/2024", "02/13/2024"]})
+
+
+def unscaled(columns, tmp_path, content):
+    (path := tmp_path / "other.csv").write_text(content)
+    _, means, scales = zip(*columns.inputs, strict=True)
+    return (encode(columns, path) * scales + means).round(3).tolist()
+
+
+def test_a_short_file_keeps_the_decimal_mark_of_training(tmp_path):
+    # Only the last row shows the mark.
+    columns = learn(read(tmp_path, "a;b;y\n" + "1.200;1;0\n950;2;1\n" * 150 + "900;2,5;0\n"))
+    assert columns.inputs[0].mean == pytest.approx((2150 * 150 + 900) / 301)
+    assert unscaled(columns, tmp_path, "a;b\n1.234;1,250\n") == [[1234, 1.25]]
+    assert unscaled(columns, tmp_path, "a,b\n1.234,2\n") == [[1.234, 2]]
+    with pytest.raises(ValueError, match=r"could be 1\.234 or 1234"):
+        unscaled(columns, tmp_path, "a\tb\n1.234\t2\n")
+    assert read(tmp_path, "a;b\n1.200;x\n", decimals={"": ","}).numbers("a") == 1200
+
+
+def test_files_too_small_to_show_their_layout(tmp_path):
+    columns = learn(read(tmp_path, "home town,y\n" + "New York,0\nSan Jose,1\n" * 2))
+    assert unscaled(columns, tmp_path, "home town\nSan Jose\n") == [[0, 1]]
+    with pytest.raises(ValueError, match="needs a header that names columns: y, home town"):
+        unscaled(columns, tmp_path, "1,2\n")
+    columns = learn(read(tmp_path, "1,2,0\n3,6,1\n"))
+    assert unscaled(columns, tmp_path, "5,\n") == [[5, 4]]
+
+
+def test_a_column_without_a_name_is_kept_and_a_quoted_line_break_is_text(tmp_path):
+    table = read(tmp_path, ',a,,b,,c,y\n0,1,2,"p,\n""q""",,5,0\n1,3,4,r,,6,1\n')
+    assert table.names == ["a", "column 3", "b", "c", "y"]
+    assert table.columns[2].to_pylist() == ['p,\n"q"', "r"]
+
+
+def test_leading_zeros_make_a_code(tmp_path):
+    table = read(tmp_path, "zip,n,y\n" + "01234,0,1\n90210,10,0\n" * 2)
+    assert learn(table).describe() == ["numbers: n", "categories: zip (2)"]
+    assert unscaled(learn(table), tmp_path, "zip,n\n1234,0\n") == [[1, 0, 0]]
 
 
 def test_identifiers_are_not_learnt_from(tmp_path):
@@ -252,6 +301,9 @@ def test_identifiers_are_not_learnt_from(tmp_path):
         "left out, as identifiers or because no value repeats: CustomerID, no",
     ]
     assert learn(table, numbers=["no"]).describe()[0] == "numbers: no, year, paid"
+    rows = [f"{18 + n},{1500 + n},{1990 + n},{99 - n},{n}.5,0" for n in range(30)]
+    table = read(tmp_path, "\n".join(["Age (years),year,built,Row,depth,y", *rows]))
+    assert learn(table).describe()[0] == "numbers: Age (years), year, built, depth"
 
 
 def test_numbers_that_are_taken_as_text_are_pointed_out(tmp_path, caplog):

@@ -49,6 +49,15 @@ def fnn(capsys, monkeypatch):
     return call
 
 
+def test_a_target_with_leading_zeros_is_classes_that_keep_them(tmp_path):
+    rows = [f"{n % 5},{('01', '07', '30')[n % 3]}" for n in range(30)]
+    (path := tmp_path / "codes.csv").write_text("\n".join(["x,code", *rows]))
+    task, _ = training.read_config("table_mlp", {"data.path": path}).data.prepare(0)
+    assert task.classes == ["01", "07", "30"]
+    source = task.read({"x": [1, 2], "code": [7, 1]})
+    assert source.load(np.arange(2), 0, None)["y"].tolist() == [1, 0]
+
+
 def history(folder):
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
