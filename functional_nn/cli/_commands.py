@@ -22,6 +22,7 @@ def train(options: Namespace) -> None:
     """Train a model from a config."""
     from functional_nn import training
     from functional_nn.cli._cluster import joined
+    from functional_nn.cli._programs import kept_programs
 
     config, overrides = options.config or "digits_cnn", options.overrides
     if "=" in config and not config.endswith(".toml"):
@@ -32,14 +33,17 @@ def train(options: Namespace) -> None:
     with ExitStack() as stack:
         if options.distributed or any(setting is not None for setting in cluster):
             stack.enter_context(joined(*cluster))
+        else:
+            stack.enter_context(kept_programs(config))
         training.train(config, overrides, out=options.out, resume=options.resume)
 
 
 def evaluate(options: Namespace) -> None:
     """Print a trained model's metrics, as JSON."""
     from functional_nn import training
+    from functional_nn.cli._programs import kept_programs
 
-    with training.Display(stderr=True) as display:
+    with kept_programs(str(options.model)), training.Display(stderr=True) as display:
         display.stage("Reading the data")
         metrics = training.load(options.model).evaluate(*options.inputs)
     print(json.dumps(metrics, indent=2))
@@ -47,6 +51,13 @@ def evaluate(options: Namespace) -> None:
 
 def predict(options: Namespace) -> None:
     """Print a trained model's predictions, one a line."""
+    from functional_nn.cli._programs import kept_programs
+
+    with kept_programs(str(options.model)):
+        _predict(options)
+
+
+def _predict(options: Namespace) -> None:
     from functional_nn import training
 
     run = _open(options)
