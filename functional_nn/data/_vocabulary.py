@@ -80,7 +80,7 @@ class Subwords:
 
     def encode(self, sentences: Sequence[str]) -> list[np.ndarray]:
         """Each sentence's pieces, followed by ``END``."""
-        encoded = self._processor.encode(list(sentences), add_eos=True, num_threads=1)
+        encoded = self._processor.encode(list(sentences), add_eos=True)
         return [np.array(pieces, np.int32) for pieces in encoded]
 
     def decode(self, pieces: np.ndarray) -> str:

@@ -1,6 +1,7 @@
 """What the text, tree and translation tasks share."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,9 @@ from functional_nn.data._bucketing import BucketedSource
 from functional_nn.training._task import DataConfig, Fraction, Measure, Positive
 
 Example = TypeVar("Example")
+
+# A step of a search or of a tree is many small operations, which leave cores idle.
+_BATCHES_AT_ONCE = 3
 
 
 class ExampleFiles(DataConfig, frozen=True):
@@ -73,9 +77,14 @@ def map_examples(
 ) -> list[np.ndarray]:
     """The rows of ``function(batch)``, in the order of ``source``."""
     results: dict[int, np.ndarray] = {}
-    for slot in track(source.plan_prediction(most_rows), doing):
-        outputs = np.asarray(function(slot.load(source)))
-        results.update(zip(slot.rows.tolist(), outputs, strict=False))
+    slots = source.plan_prediction(most_rows)
+    pool = ThreadPoolExecutor(_BATCHES_AT_ONCE)
+    try:
+        batches = pool.map(lambda slot: np.asarray(function(slot.load(source))), slots)
+        for slot, outputs in zip(track(slots, doing), batches, strict=True):
+            results.update(zip(slot.rows.tolist(), outputs, strict=False))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return [results[row] for row in range(len(source))]
 
 
