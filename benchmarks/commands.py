@@ -1,12 +1,14 @@
 """How long each command and each reader takes, at a usual size and at ten times that.
 
-    python -m benchmarks.commands [commands] [tables] [images] [arrays]
+    python -m benchmarks.commands [commands] [tables] [images] [arrays] [sentences]
 
 A reader's time is from the file to batches that are ready to train on. Its peer is the few lines of
-pandas, Pillow or NumPy that a user would write for a file whose layout they know.
+pandas, Pillow, NumPy, SentencePiece or Python that a user would write for a file they know.
 """
 
 import argparse
+import io
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import sentencepiece
 from PIL import Image, ImageOps
 
 from functional_nn import data, training
@@ -57,6 +60,16 @@ def write_photos(folder: Path, count: int, size: tuple[int, int], suffix: str) -
         else:
             path.write_bytes(path.with_stem(str(index % 100)).read_bytes())
     return folder
+
+
+def write_corpus(stem: Path, count: int) -> list[list[str]]:
+    """Sentences of made-up words, as common and rare as real ones, in two files."""
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(rng.choice(list("aeioubdklmnrst"), 6)) for _ in range(10_000)])
+    lines = words[rng.zipf(1.2, (count, 12)) % len(words)].tolist()
+    for suffix, step in [(".de", 1), (".en", -1)]:
+        stem.with_suffix(suffix).write_text("\n".join(" ".join(line[::step]) for line in lines))
+    return lines
 
 
 def prepare(config: str, path: Path) -> data.Splits:
@@ -122,6 +135,41 @@ def arrays(folder: Path) -> _Cases:
         yield f".npz, {count:,} x 100, and an epoch's batches", an_epoch, by_numpy
 
 
+def sentences(folder: Path) -> _Cases:
+    def by_sentencepiece() -> object:
+        lines = [line for file in folder.glob("corpus.*") for line in file.read_text().split("\n")]
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=(model := io.BytesIO()),
+            model_type="bpe",
+            vocab_size=4000,
+            minloglevel=2,
+        )
+        return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(lines)
+
+    def by_python() -> object:
+        stack: list[list[object]] = [[]]
+        numbers: dict[str, int] = {}
+        for token in re.findall(r"[()]|[^\s()]+", path.read_text()):
+            if token == "(":
+                stack.append([])
+            else:
+                node = stack.pop() if token == ")" else numbers.setdefault(token, len(numbers))
+                stack[-1].append(node)
+        return stack
+
+    def tree(words: list[str]) -> str:
+        half = len(words) // 2
+        return f"(0 {tree(words[:half])} {tree(words[half:])})" if half else f"(1 {words[0]})"
+
+    for count in (30_000, 300_000):
+        lines = write_corpus(folder / "corpus", count)
+        ours = partial(prepare, "multi30k_gru", folder / "corpus")
+        yield f"{count:,} sentence pairs", ours, by_sentencepiece
+        (path := folder / "trees.txt").write_text("\n".join(map(tree, lines[::3])))
+        yield f"{count // 3:,} trees", partial(prepare, "sst_tree_lstm", path), by_python
+
+
 def commands(folder: Path) -> _Cases:
     def python(*arguments: str) -> _Work:
         command = [sys.executable, *arguments]
@@ -135,6 +183,8 @@ def commands(folder: Path) -> _Cases:
     write_photos(folder / "photos", 2000, (256, 192), "jpg")
     fnn("train table_mlp data.path=small.csv --out table")()
     fnn("train images_cnn data.path=photos train.epochs=0 --out images")()
+    (folder / "one.de").write_text(" ".join(write_corpus(folder / "corpus", 100)[0]))
+    fnn("train multi30k_transformer data.path=corpus train.epochs=0 --out translator")()
     bare, flax = python("-c", "pass"), python("-c", "import optax, flax.nnx")
     yield "`import functional_nn`", python("-c", "import functional_nn"), bare
     for line in ("--help", "configs"):
@@ -149,6 +199,7 @@ def commands(folder: Path) -> _Cases:
         "evaluate table large.csv",
         "predict images photos/0/0.jpg",
         "predict images photos",
+        "predict translator one.de",
         "train digits_cnn",
         "train table_mlp data.path=small.csv",
         "train table_mlp data.path=large.csv train.epochs=1",
@@ -163,7 +214,7 @@ def seconds(work: _Work) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (commands, tables, images, arrays)}
+    parts = {part.__name__: part for part in (commands, tables, images, arrays, sentences)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3, help="the best of this many is kept")
