@@ -9,12 +9,13 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from functional_nn.data._examples import Examples
-from functional_nn.data._files import read_bytes
+from functional_nn.data._files import check_unpacked_size, read_bytes
 
 # The words that name each split, in folders and in a file's arrays.
 SPLIT_NAMES = {
@@ -48,6 +49,9 @@ def read_npy(path: Path) -> np.ndarray:
 
 def read_npz(path: Path) -> dict[str, Examples]:
     """The splits in arrays named like ``x`` and ``y``, or ``x_train`` and ``test_labels``."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.filelist if member.compress_type)
+        check_unpacked_size(path, size, "Save it with numpy.savez, which does not compress.")
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.filelist}

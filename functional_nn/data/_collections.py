@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from functional_nn.data._files import check_unpacked_size
 from functional_nn.data._pixels import File
 
 # A file's folders within its collection, and then its own name.
 Name = tuple[str, ...]
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
-_MAX_ARCHIVE_BYTES = 2**32
+_REMEDY = "Unpack it, and give the folder."
 # RuntimeError is zipfile's for a password or an unknown compression.
 _DAMAGED = (
     tarfile.TarError,
@@ -58,7 +59,7 @@ def _read_archive(path: Path) -> dict[Name, File]:
     files, total = {}, 0
     try:
         for member, size, read in _members(path):
-            _check_size(path, total := total + size)
+            check_unpacked_size(path, total := total + size, _REMEDY)
             # Windows PowerShell writes backslashes.
             name = PurePosixPath(member.replace("\\", "/").lstrip("/")).parts
             if name and not any(map(_is_hidden, name)):
@@ -68,16 +69,11 @@ def _read_archive(path: Path) -> dict[Name, File]:
     return files
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > _MAX_ARCHIVE_BYTES:
-        raise ValueError(f"{path} holds over 4 GiB. Unpack it, and give the folder.")
-
-
 def _members(path: Path) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
     """Each regular file's name and size, and how to read it."""
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
-            _check_size(path, sum(entry.file_size for entry in zipped.infolist()))
+            check_unpacked_size(path, sum(entry.file_size for entry in zipped.infolist()), _REMEDY)
             for entry in zipped.infolist():
                 if not entry.filename.endswith(("/", "\\")):
                     with zipped.open(entry) as stream:

@@ -1,17 +1,31 @@
 """Opening users' files, which may be gzipped."""
 
 import gzip
+import io
 import zlib
 from pathlib import Path
+
+_MAX_UNPACKED_BYTES, _CHUNK_BYTES = 2**32, 2**24
+
+
+def check_unpacked_size(path: Path, size: int, remedy: str) -> None:
+    """Refuses a compressed file that would swell past the limit in memory."""
+    if size > _MAX_UNPACKED_BYTES:
+        raise ValueError(f"{path} holds over 4 GiB. {remedy}")
 
 
 def read_bytes(path: Path) -> bytes:
     """The contents of a file, decompressed if its name ends in ``.gz``."""
-    content = path.read_bytes()
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    content = io.BytesIO()
     try:
-        return gzip.decompress(content) if path.suffix.lower() == ".gz" else content
-    except (OSError, EOFError, zlib.error) as error:
+        with gzip.open(path) as file:
+            while content.write(file.read(_CHUNK_BYTES)):
+                check_unpacked_size(path, content.tell(), "Unpack it, and give that file.")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error
+    return content.getvalue()
 
 
 def read_text(path: Path) -> str:

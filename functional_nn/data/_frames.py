@@ -9,7 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from functional_nn.data._cells import TEXT
+from functional_nn.data._files import check_unpacked_size
 from functional_nn.data._table import Table
+
+_CELL_BYTES = 4
+_REMEDY = "Save its numbers as a .npy file, which is read a batch at a time."
 
 
 def read_parquet(path: Path) -> Table:
@@ -18,11 +22,19 @@ def read_parquet(path: Path) -> Table:
 
     try:
         with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file).read()
+            parquet = pyarrow.parquet.ParquetFile(file)
+            check_unpacked_size(path, _least_bytes(parquet.metadata), _REMEDY)
+            table = parquet.read()
     except pa.ArrowException as error:
         raise ValueError(f"{path} is not a whole Parquet file: {error}") from error
     index = [name for name in table.column_names if name.startswith("__index_level_")]
     return table_from(table.drop_columns(index), path)
+
+
+def _least_bytes(metadata: Any) -> int:
+    """A run of equal cells takes no room in the file, but each takes some in memory."""
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    return sum(max(g.total_byte_size, g.num_rows * g.num_columns * _CELL_BYTES) for g in groups)
 
 
 def table_from(source: Any, path: Path = Path("the input")) -> Table:

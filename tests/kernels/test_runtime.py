@@ -170,6 +170,7 @@ print(*{hashlib.sha256(b"".join(y.tobytes() for y in run(*arrays))).hexdigest() 
 def test_processes_sharing_caches_get_the_same_bits_on_any_cores(tmp_path):
     environment = os.environ | {
         "FNN_CACHE_DIR": str(tmp_path / "kernels"),
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
