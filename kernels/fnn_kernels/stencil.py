@@ -152,7 +152,7 @@ class Plan(NamedTuple):
         in_runs: bool = False,
         box_pixels: float | None = None,
     ) -> "Plan":
-        """For a fold that carries so many ``values``. Runs pay where each tap has a weight."""
+        """For a fold of so many ``values``. Runs pay with weights to load, or few channels."""
         batch, *_, channels = operand.shape
         shape = (batch, *(windows.input_size if backward else windows.output_size))
         cpu, pixels = current_cpu(), math.prod(shape)

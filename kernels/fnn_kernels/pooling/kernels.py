@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 
 from fnn_kernels import stencil
+from fnn_kernels.compiler import current_cpu
 from fnn_kernels.geometry import Windows
 from fnn_kernels.loops import Index, Ref
 from fnn_kernels.stencil import Place
+
+_THIN_VECTORS = 2
 
 
 def _position(place: Place, row: Index, column: Index) -> Index:
@@ -21,7 +24,7 @@ def _maximum(place: Place, x_ref: Ref, y_ref: Ref) -> None:
     def challenge(row: Index, column: Index, best: Array) -> Array:
         return jnp.maximum(x_ref[place.operand(row, column)], best)
 
-    y_ref[place.result] = place.fold(challenge, jnp.full(place.strip.size, -np.inf, np.float32))
+    y_ref[place.result] = place.fold(challenge, jnp.full(place.shape, -np.inf, np.float32))
 
 
 def _argmax(place: Place, x_ref: Ref, y_ref: Ref, positions_ref: Ref) -> None:
@@ -64,9 +67,14 @@ def _share(place: Place, dy_ref: Ref, dx_ref: Ref, *, divisor: int | None) -> No
     )
 
 
+def _wants_runs(x: Array, windows: Windows) -> bool:
+    """Whether one pixel is too little work to pay for clipping its window."""
+    return windows.columns.padded and x.shape[3] <= _THIN_VECTORS * current_cpu().lanes
+
+
 def maximum(x: Array, *, windows: Windows) -> list[Array]:
     for each in windows.pooling_passes():
-        (x,) = stencil.run(_maximum, [x], each)
+        (x,) = stencil.run(_maximum, [x], each, in_runs=_wants_runs(x, each))
     return [x]
 
 
@@ -80,7 +88,9 @@ def maximum_gradient(dy: Array, positions: Array, *, windows: Windows) -> list[A
 
 def total(x: Array, *, windows: Windows, divisor: int | None) -> list[Array]:
     for each in windows.pooling_passes():
-        (x,) = stencil.run(partial(_total, divisor=divisor), [x], each)
+        (x,) = stencil.run(
+            partial(_total, divisor=divisor), [x], each, in_runs=_wants_runs(x, each)
+        )
         divisor = divisor and 1
     return [x]
 
