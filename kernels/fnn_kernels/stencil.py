@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.boxes import Boxes, touching
 from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
+from fnn_kernels.compiler.hints import beside_strides
 from fnn_kernels.geometry import Axis, Windows
 from fnn_kernels.loops import (
     LINE_FLOATS,
@@ -95,7 +96,8 @@ class Place(NamedTuple):
         return *self.pixel[:2], self._along(self.pixel[2], 1), self.strip
 
     def operand(self, row: Index, column: Index) -> tuple[Any, ...]:
-        return self.pixel[0], row, self._along(column, self.windows.columns.stride), self.strip
+        columns = self._along(column, self.windows.columns.stride)
+        return beside_strides((self.pixel[0], row, columns, self.strip))
 
     def tap(self, *there: Index) -> list[Index]:
         """The tap that joins this pixel to one of the operand's."""

@@ -109,7 +109,8 @@ def test_a_wide_1x1_convolution_is_a_matrix_product():
 @pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
 def test_kernels_are_real_pallas(method):
     groups, sizes = (5, (1, 1)) if method is by_choice else (1, (4, 5))
-    conv = Convolution(Windows(Axis(), Axis(9, 3, 1, 1, 1)), groups)
+    axis = Axis(9, 3, 1, 2, 2, 2) if method is by_winograd else Axis(13, 3, 2, 1, 1)
+    conv = Convolution(Windows(Axis(), axis), groups)
     arrays = operands(np.random.default_rng(0), conv.windows, 1, *sizes, groups)
     with interpreted():
         results = jax.jit(lambda *arrays: method(*arrays, conv))(*arrays)
