@@ -17,5 +17,5 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint,translate]"
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,lint,translate]"
 	touch $@
