@@ -10,13 +10,23 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from fnn_kernels import matmul, sums
-from fnn_kernels.compiler import TILE_SETS, cache, codegen, cpu_call, ffi_header, prefetch, use_cpu
+from fnn_kernels.compiler import (
+    TILE_SETS,
+    background,
+    cache,
+    codegen,
+    cpu_call,
+    ffi_header,
+    prefetch,
+    use_cpu,
+)
 from fnn_kernels.compiler.program import Program
 from fnn_kernels.loops import floats
 from jax.experimental import pallas as pl
@@ -108,6 +118,16 @@ def test_a_call_waits_for_its_code_and_fails_without_it(tmp_path, monkeypatch):
         scaled(4321)(x).block_until_ready()
     assert gc.isenabled()
     assert sys.getswitchinterval() == pytest.approx(before, rel=0.01)
+
+
+def test_compiling_resumes_after_an_interruption(tmp_path, monkeypatch):
+    x = np.ones((16, 8), np.float32)
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(background, "_free_stubs", [])
+    interrupted = mock.patch.object(background, "_bank", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        scaled(2468)(x)
+    assert (scaled(2468)(x) == 2468).all()
 
 
 def test_only_the_package_s_own_kernels_skip_tracing():

@@ -9,6 +9,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from llvmlite import ir
 
@@ -21,13 +22,17 @@ _SWITCH_SECONDS = 1e-4
 
 _turn = threading.Lock()
 _threads: dict[int, threading.Thread] = {}  # By the address of their slots.
+_free_stubs: list[tuple[int, int]] = []
+_banks = itertools.count()
 
 
 def handler(build: Callable[[], int]) -> int:
     """An address that acts as the FFI handler at ``build()``. One thread at a time may call."""
     if not threading.main_thread().is_alive():  # Python may then refuse to start a thread.
         return build()
-    stub, slot = next(_free_stubs)
+    if not _free_stubs:
+        _free_stubs.extend(_new_stubs())
+    stub, slot = _free_stubs.pop()
     _threads[slot] = threading.Thread(target=_fill, args=(slot, build), daemon=False)
     _threads[slot].start()
     return stub
@@ -48,16 +53,12 @@ def _wait(slot: int) -> None:
     _threads[slot].join()
 
 
-def _stubs() -> Iterator[tuple[int, int]]:
-    """Unused stubs, each with its slot."""
-    for bank in itertools.count():
-        name, addresses = f"fnn_stubs_{bank}", (ctypes.c_void_p * (2 * _BANK_STUBS))()
-        start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, type(_wait))
-        start(runtime.link(_bank(name), name))(addresses, _wait)
-        yield from zip(addresses[::2], addresses[1::2], strict=True)
-
-
-_free_stubs = _stubs()
+def _new_stubs() -> Iterator[tuple[Any, Any]]:
+    """A bank of stubs, each with its slot."""
+    name, addresses = f"fnn_stubs_{next(_banks)}", (ctypes.c_void_p * (2 * _BANK_STUBS))()
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, type(_wait))
+    start(runtime.link(_bank(name), name))(addresses, _wait)
+    return zip(addresses[::2], addresses[1::2], strict=True)
 
 
 def _bank(name: str) -> ir.Module:
