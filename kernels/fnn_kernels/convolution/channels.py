@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels import matmul
+from fnn_kernels.gemm.blocked import finished
 from fnn_kernels.loops import Cover, Index, Ref, cdiv, minimum, unravel
 from fnn_kernels.packing import pack
 
@@ -82,5 +82,4 @@ def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -
 
 def finish(y: Array, bias_ref: Ref, channels: Any, relu: bool) -> Array:
     """Adds these channels' bias, if there is one, and applies ReLU."""
-    y = y if bias_ref is None else y + bias_ref[channels]
-    return jnp.maximum(y, 0) if relu else y
+    return finished(y, None if bias_ref is None else bias_ref[channels], relu)
