@@ -9,24 +9,19 @@ from typing import Any
 from functional_nn import ops
 
 PAGE = Path(__file__).with_name("operator-reference.md")
-# Each section's modules. A module listed nowhere goes in the last.
+# The section for each room of `ops`.
 SECTIONS = {
-    "Arithmetic": "arithmetic update",
-    "Elementary functions": "math",
-    "Activations": "activations softmax highway",
-    "Reductions": "reductions nary",
-    "Shapes": "shapes",
-    "Indexing": "indexing embedding",
-    "Types and MegEngine's modes": "conversion modes",
-    "Linear algebra": "dense linear eigen",
-    "Convolution and pooling": "convolution pooling",
-    "Normalisation": "normalization batch_norm",
-    "Attention": "attention",
-    "Recurrence": "cells recurrent",
-    "Losses": "losses target_losses",
-    "Randomness": "dropout sampling",
-    "Control flow": "control_flow trees",
-    "Other operators": "",
+    "pointwise": "Arithmetic, functions and activations",
+    "arrays": "Shapes, indexing and reductions",
+    "linear": "Linear algebra",
+    "spatial": "Convolution, pooling and resizing",
+    "normalization": "Normalisation and softmax",
+    "sequence": "Attention and recurrence",
+    "losses": "Losses",
+    "random": "Randomness",
+    "control": "Control flow",
+    "megengine": "MegEngine's modes and types",
+    "core": "Writing an operator",
 }
 
 
@@ -53,11 +48,10 @@ def markdown(docstring: str) -> str:
 
 
 def render() -> str:
-    homes = {module: title for title, modules in SECTIONS.items() for module in modules.split()}
-    members: dict[str, list[str]] = {title: [] for title in SECTIONS}
+    members: dict[str, list[str]] = {title: [] for title in SECTIONS.values()}
     for name in sorted(ops.__all__, key=str.lower):
-        module = getattr(ops, name).__module__.rpartition("._")[2]
-        members[homes.get(module, "Other operators")].append(name)
+        room = getattr(ops, name).__module__.split(".")[2]
+        members[SECTIONS[room]].append(name)
     members = {title: names for title, names in members.items() if names}
     index = [
         f"| {title} | {', '.join(f'[`{name}`](#{name.lower()})' for name in names)} |"

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from functional_nn import debug, kann, layers, models, ops, optimizers, training
-    from functional_nn._accelerate import accelerate
-    from functional_nn._freeze import freeze
+    from functional_nn.rewrite._accelerate import accelerate
+    from functional_nn.rewrite._freeze import freeze
 
 __all__ = [
     "accelerate",
@@ -20,7 +20,10 @@ __all__ = [
     "training",
 ]
 
-_FUNCTIONS = {"accelerate": "functional_nn._accelerate", "freeze": "functional_nn._freeze"}
+_FUNCTIONS = {
+    "accelerate": "functional_nn.rewrite._accelerate",
+    "freeze": "functional_nn.rewrite._freeze",
+}
 
 
 def __getattr__(name: str) -> Any:

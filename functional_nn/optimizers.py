@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from fnn_kernels import adam as kernels
-from fnn_kernels.precision import accumulator
+from fnn_kernels.blocks.precision import accumulator
+from fnn_kernels.pointwise import adam as kernels
 from jax import Array
 
 __all__ = ["adam", "chain", "step"]

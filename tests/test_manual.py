@@ -12,7 +12,7 @@ from PIL import Image
 
 from functional_nn import models, training
 from functional_nn.cli import _main
-from tests.training import generated
+from tests.support import generated
 from tests.training.conftest import quick_compiles  # noqa: F401
 
 ROOT = Path(__file__).parents[1]

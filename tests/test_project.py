@@ -1,26 +1,42 @@
 """The project's shape: which way imports point, and whether the manual's pages hold together."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# From the top down. A module may import from its own level and those below.
-LEVELS = [
-    ["functional_nn.cli"],
-    ["functional_nn.training"],
-    ["functional_nn.data"],
-    ["functional_nn.models", "functional_nn.kann"],
-    ["functional_nn.layers"],
-    ["functional_nn.ops"],
-    ["fnn_kernels"],
-    ["fnn_kernels.compiler"],
-]
-LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}
+# The rooms of each package, from the top down. Imports may point only down. A package's own
+# modules stand above its rooms, unless "." places them.
+ROOMS = {
+    "": "functional_nn fnn_kernels",
+    "functional_nn": "cli training data kann models layers debug rewrite optimizers ops .",
+    "functional_nn.training": "engine storage config tasks reports",
+    "functional_nn.training.tasks": "kann sequences arrays .",
+    "functional_nn.data": "tables text arrays batches io",
+    "functional_nn.ops": "megengine control losses sequence random normalization spatial linear "
+    "arrays pointwise core",
+    "fnn_kernels": "sequence spatial normalization linear pointwise reductions blocks dispatch "
+    "compiler",
+    "fnn_kernels.compiler": ". tiling lowering runtime",
+}
+MODULES = {
+    ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path
+    for base, package in ((ROOT, "functional_nn"), (ROOT / "kernels", "fnn_kernels"))
+    for path in (base / package).rglob("*.py")
+}
 
 
-def level(module):
-    return LEVEL_OF.get(".".join(module.split(".")[:2]), LEVEL_OF.get(module.split(".")[0]))
+def depth(module):
+    """The module's place in each enclosing list of rooms."""
+    parts, places = module.split("."), []
+    for count, part in enumerate(parts):
+        order = ROOMS.get(".".join(parts[:count]), "").split()
+        if order:
+            order = order if "." in order else [".", *order]
+            is_room = MODULES[".".join(parts[: count + 1])].name == "__init__.py"
+            places.append(order.index(part if is_room or part in order else "."))
+    return places
 
 
 def imported_by(path):
@@ -31,17 +47,28 @@ def imported_by(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_down_and_avoid_jax_internals():
-    faults = []
-    for base, package in ((ROOT, "functional_nn"), (ROOT / "kernels", "fnn_kernels")):
-        for path in (base / package).rglob("*.py"):
-            own = level(".".join(path.relative_to(base).with_suffix("").parts))
-            for name in imported_by(path):
-                upward = None not in (own, level(name)) and level(name) < own
-                leaves = package == "fnn_kernels" and name.startswith("functional_nn")
-                if upward or leaves or name.startswith("jax._src"):
-                    faults.append((path.name, name))
-    assert not faults
+def own_imports(module):
+    names = (n if n in MODULES else n.rpartition(".")[0] for n in imported_by(MODULES[module]))
+    return {name for name in names if name in MODULES} - {module}
+
+
+def test_imports_point_down():
+    upward = [
+        (module, name)
+        for module in MODULES
+        for name in own_imports(module)
+        if depth(name) < depth(module)[: len(depth(name))]
+    ]
+    assert not upward
+
+
+def test_modules_import_no_cycle():
+    list(graphlib.TopologicalSorter({name: own_imports(name) for name in MODULES}).static_order())
+
+
+def test_nothing_imports_jax_internals():
+    names = (name for path in MODULES.values() for name in imported_by(path))
+    assert not [name for name in names if name.startswith("jax._src")]
 
 
 def test_links_lead_somewhere_and_every_page_is_linked():

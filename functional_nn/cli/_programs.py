@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import msgpack
 import zstandard
-from fnn_kernels.compiler.cache import Entry
+from fnn_kernels.compiler.runtime.cache import Entry
 from jax.experimental.compilation_cache import compilation_cache
 
 _MAX_ENTRIES, _MAX_ENTRY_BYTES = 32, 2**23

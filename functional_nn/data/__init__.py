@@ -1,26 +1,32 @@
 """Readers and batching, in NumPy."""
 
-from functional_nn.data._arrays import ARRAY_SUFFIXES, read_arrays, read_like
-from functional_nn.data._augment import Augmentation
-from functional_nn.data._cells import are_numbers
-from functional_nn.data._columns import Columns, Kinds
-from functional_nn.data._csv import read_table
-from functional_nn.data._download import fetch
-from functional_nn.data._examples import ArraySource, Examples, Scaling, channels_last, reshaped
-from functional_nn.data._files import read_text
-from functional_nn.data._named import ImageSetName, TableName, named_images, named_table
-from functional_nn.data._parallel import read_parallel
-from functional_nn.data._pixels import from_pillow
-from functional_nn.data._source import Batch, Slot, Source, Splits, plan_epoch, split_rows
-from functional_nn.data._table import Table, listing
-from functional_nn.data._targets import (
+from functional_nn.data.arrays._arrays import ARRAY_SUFFIXES, read_arrays, read_like
+from functional_nn.data.arrays._named import ImageSetName, TableName, named_images, named_table
+from functional_nn.data.arrays._pixels import from_pillow
+from functional_nn.data.batches._augment import Augmentation
+from functional_nn.data.batches._examples import (
+    ArraySource,
+    Examples,
+    Scaling,
+    channels_last,
+    reshaped,
+)
+from functional_nn.data.batches._source import Batch, Slot, Source, Splits, plan_epoch, split_rows
+from functional_nn.data.io._download import fetch
+from functional_nn.data.io._files import read_text
+from functional_nn.data.tables._cells import are_numbers
+from functional_nn.data.tables._columns import Columns, Kinds
+from functional_nn.data.tables._csv import read_table
+from functional_nn.data.tables._table import Table, listing
+from functional_nn.data.tables._targets import (
     are_classes,
     class_names,
     class_numbers,
     labelled_rows,
     target_values,
 )
-from functional_nn.data._trees import parse_trees
+from functional_nn.data.text._parallel import read_parallel
+from functional_nn.data.text._trees import parse_trees
 
 __all__ = [
     "ARRAY_SUFFIXES",

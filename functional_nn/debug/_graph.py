@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from functional_nn._jaxprs import walk
 from functional_nn.debug._equations import (
     callee,
     describe,
@@ -16,6 +15,7 @@ from functional_nn.debug._equations import (
     operator_name,
     trace,
 )
+from functional_nn.rewrite._jaxprs import walk
 
 
 class _Node(NamedTuple):

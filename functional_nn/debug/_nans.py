@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from functional_nn._jaxprs import bind, walk
 from functional_nn.debug._equations import (
     callee,
     describe,
@@ -19,6 +18,7 @@ from functional_nn.debug._equations import (
     source_line,
     trace,
 )
+from functional_nn.rewrite._jaxprs import bind, walk
 
 # The operators that run their caller's functions, and their cores.
 _TRANSPARENT = {"cond", "while_loop", "fori_loop", "fold_right", "while", "fold", "counted_loop"}

@@ -13,8 +13,8 @@ from functional_nn.kann._builder import Builder
 from functional_nn.kann._format import Weights
 from functional_nn.kann._graph import Flag, FormatError, Graph, Role, Shape
 from functional_nn.models._parts import Flatten, GlobalAvgPool, MaxPool2d
-from functional_nn.ops._checks import check_choice
-from functional_nn.ops._windows import make_windows
+from functional_nn.ops.core._checks import check_choice
+from functional_nn.ops.spatial._windows import make_windows
 
 Cost = Literal["mse", "ce_multi", "ce_bin", "ce_bin_neg"]
 

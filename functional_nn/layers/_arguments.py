@@ -7,7 +7,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import DTypeLike
 
-from functional_nn.ops._checks import as_operand
+from functional_nn.ops.core._checks import as_operand
 
 
 def check_rngs(layer: nnx.Module, rngs: Any) -> None:

@@ -11,7 +11,7 @@ from functional_nn import ops
 from functional_nn.layers._arguments import check_rngs
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
-from functional_nn.ops._checks import as_indices, check_rank, in_range, nan_unless
+from functional_nn.ops.core._checks import as_indices, check_rank, in_range, nan_unless
 
 KeysAndValues = tuple[Array, Array]
 _LECUN_NORMAL = nnx.initializers.lecun_normal()

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from functional_nn import ops
 from functional_nn.layers._arguments import check_rngs, promoted
-from functional_nn.ops._named_activations import activation_function
-from functional_nn.ops._windows import Padding, Sizes, as_tuples, per_axis
+from functional_nn.ops.pointwise._named_activations import activation_function
+from functional_nn.ops.spatial._windows import Padding, Sizes, as_tuples, per_axis
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from functional_nn import ops
 from functional_nn.layers._arguments import check_rngs, promoted
-from functional_nn.ops._named_activations import activation_function
+from functional_nn.ops.pointwise._named_activations import activation_function
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels import beams
+from fnn_kernels.sequence import beams
 from jax import Array, lax
 
 # (last tokens [batch, beam], position, cache) -> (logits [batch, beam, vocabulary], cache)

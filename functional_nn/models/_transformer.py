@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from fnn_kernels import beams
+from fnn_kernels.sequence import beams
 from jax import Array
 
 from functional_nn import layers
 from functional_nn.models._beam_search import DecoderStep, Stationary
-from functional_nn.ops._checks import in_range, nan_unless
+from functional_nn.ops.core._checks import in_range, nan_unless
 
 
 class Transformer(nnx.Module):

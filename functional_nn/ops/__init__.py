@@ -1,6 +1,54 @@
 """Pure functions, each with its gradient rule."""
 
-from functional_nn.ops._activations import (
+from functional_nn.ops.arrays._embedding import embedding
+from functional_nn.ops.arrays._indexing import (
+    scatter_add,
+    scatter_add_along_axis,
+    set_sparse,
+    take,
+    take_along_axis,
+)
+from functional_nn.ops.arrays._reductions import (
+    argmax,
+    has_nan_or_inf,
+    l2_norm,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+    reduce_sum_squares,
+)
+from functional_nn.ops.arrays._shapes import (
+    broadcast_to,
+    concatenate,
+    reshape,
+    reverse,
+    shift,
+    slice,
+    split,
+    stack,
+    transpose,
+)
+from functional_nn.ops.control._control_flow import cond, fold_right, fori_loop, while_loop
+from functional_nn.ops.control._trees import fold_tree
+from functional_nn.ops.linear._dense import dense
+from functional_nn.ops.linear._eigen import PrincipalComponents, eigh, pca
+from functional_nn.ops.linear._products import dot, gemm, outer
+from functional_nn.ops.losses._classes import cross_entropy, nll
+from functional_nn.ops.losses._targets import (
+    binary_cross_entropy,
+    categorical_cross_entropy,
+    mse,
+    signed_cross_entropy,
+)
+from functional_nn.ops.megengine._conversion import Quantized, cast, dequantize, quantize
+from functional_nn.ops.megengine._modes import elemwise, reduce
+from functional_nn.ops.megengine._update import add_update
+from functional_nn.ops.normalization._batch_norm import batch_norm
+from functional_nn.ops.normalization._layer_norm import layer_norm, stdnorm
+from functional_nn.ops.normalization._softmax import log_softmax, softmax
+from functional_nn.ops.pointwise._activations import (
     abs_grad,
     add_hard_swish,
     add_relu,
@@ -21,7 +69,7 @@ from functional_nn.ops._activations import (
     tanh,
     tanh_grad,
 )
-from functional_nn.ops._arithmetic import (
+from functional_nn.ops.pointwise._arithmetic import (
     absolute,
     add,
     add_products,
@@ -51,27 +99,8 @@ from functional_nn.ops._arithmetic import (
     subtract,
     where_less_equal,
 )
-from functional_nn.ops._attention import additive_attention, attn_pool, dot_product_attention
-from functional_nn.ops._batch_norm import batch_norm
-from functional_nn.ops._cells import gru_cell, lstm_cell, lstm_output
-from functional_nn.ops._control_flow import cond, fold_right, fori_loop, while_loop
-from functional_nn.ops._conversion import Quantized, cast, dequantize, quantize
-from functional_nn.ops._convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from functional_nn.ops._dense import dense
-from functional_nn.ops._dropout import dropout
-from functional_nn.ops._eigen import PrincipalComponents, eigh, pca
-from functional_nn.ops._embedding import embedding
-from functional_nn.ops._highway import highway
-from functional_nn.ops._indexing import (
-    scatter_add,
-    scatter_add_along_axis,
-    set_sparse,
-    take,
-    take_along_axis,
-)
-from functional_nn.ops._linear import dot, gemm, outer
-from functional_nn.ops._losses import cross_entropy, nll
-from functional_nn.ops._math import (
+from functional_nn.ops.pointwise._highway import highway
+from functional_nn.ops.pointwise._math import (
     acos,
     asin,
     atan2,
@@ -92,10 +121,23 @@ from functional_nn.ops._math import (
     sin,
     sqrt,
 )
-from functional_nn.ops._modes import elemwise, reduce
-from functional_nn.ops._nary import average, maximum_of, select
-from functional_nn.ops._normalization import layer_norm, stdnorm
-from functional_nn.ops._pooling import (
+from functional_nn.ops.pointwise._nary import average, maximum_of, select
+from functional_nn.ops.random._dropout import dropout
+from functional_nn.ops.random._sampling import random_normal, random_uniform, sample_normal
+from functional_nn.ops.sequence._attention import (
+    additive_attention,
+    attn_pool,
+    dot_product_attention,
+)
+from functional_nn.ops.sequence._cells import gru_cell, lstm_cell, lstm_output
+from functional_nn.ops.sequence._recurrent import gru, lstm, rnn
+from functional_nn.ops.spatial._convolution import (
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+)
+from functional_nn.ops.spatial._pooling import (
     avg_pool1d,
     avg_pool2d,
     global_avg_pool,
@@ -103,39 +145,6 @@ from functional_nn.ops._pooling import (
     max_pool1d,
     max_pool2d,
 )
-from functional_nn.ops._recurrent import gru, lstm, rnn
-from functional_nn.ops._reductions import (
-    argmax,
-    has_nan_or_inf,
-    l2_norm,
-    reduce_max,
-    reduce_mean,
-    reduce_min,
-    reduce_prod,
-    reduce_sum,
-    reduce_sum_squares,
-)
-from functional_nn.ops._sampling import random_normal, random_uniform, sample_normal
-from functional_nn.ops._shapes import (
-    broadcast_to,
-    concatenate,
-    reshape,
-    reverse,
-    shift,
-    slice,
-    split,
-    stack,
-    transpose,
-)
-from functional_nn.ops._softmax import log_softmax, softmax
-from functional_nn.ops._target_losses import (
-    binary_cross_entropy,
-    categorical_cross_entropy,
-    mse,
-    signed_cross_entropy,
-)
-from functional_nn.ops._trees import fold_tree
-from functional_nn.ops._update import add_update
 
 __all__ = [
     "PrincipalComponents",

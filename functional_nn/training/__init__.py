@@ -1,19 +1,19 @@
 """Configs, the training loop, checkpoints and reports."""
 
 from functional_nn._shipped import shipped_configs
-from functional_nn.training._config import Config
-from functional_nn.training._config_file import (
-    config_text,
-    parse_setting,
-    read_config,
-    split_setting,
-)
-from functional_nn.training._display import Display
 from functional_nn.training._export import export
 from functional_nn.training._fit import fit
 from functional_nn.training._kann_run import load_kann
 from functional_nn.training._run import Run, load
 from functional_nn.training._train import train
+from functional_nn.training.config._config import Config
+from functional_nn.training.config._config_file import (
+    config_text,
+    parse_setting,
+    read_config,
+    split_setting,
+)
+from functional_nn.training.reports._display import Display
 
 __all__ = [
     "Config",

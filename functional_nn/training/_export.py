@@ -14,11 +14,11 @@ from functional_nn.data import Columns
 from functional_nn.kann._conversion import Affine
 from functional_nn.kann._files import side_files
 from functional_nn.training._run import Run
-from functional_nn.training._supervised import ArrayTask, Classification, Regression
-from functional_nn.training._task import Task
-from functional_nn.training._text import NextCharacter
-from functional_nn.training._translation import Translation
-from functional_nn.training._trees import TreeLabelling
+from functional_nn.training.tasks._task import Task
+from functional_nn.training.tasks.arrays._supervised import ArrayTask, Classification, Regression
+from functional_nn.training.tasks.sequences._text import NextCharacter
+from functional_nn.training.tasks.sequences._translation import Translation
+from functional_nn.training.tasks.sequences._trees import TreeLabelling
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _KANN_SUFFIXES = (".kan", ".zst")

@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 
 from functional_nn._progress import log
 from functional_nn.data import Examples, Scaling, Splits
-from functional_nn.training._array_data import LabelledData, Problem
-from functional_nn.training._array_task import ArrayTask
-from functional_nn.training._config_file import Overrides, read_config
-from functional_nn.training._flat import FlatModel
 from functional_nn.training._run import Run
-from functional_nn.training._supervised import Regression
-from functional_nn.training._task import Task
 from functional_nn.training._train import run_training
+from functional_nn.training.config._config_file import Overrides, read_config
+from functional_nn.training.tasks._flat import FlatModel
+from functional_nn.training.tasks._task import Task
+from functional_nn.training.tasks.arrays._array_task import ArrayTask
+from functional_nn.training.tasks.arrays._data import LabelledData, Problem
+from functional_nn.training.tasks.arrays._supervised import Regression
 
 # A new network's outputs are near 1, and take very long to grow or shrink by more than this.
 _REACHABLE_FACTOR = 100

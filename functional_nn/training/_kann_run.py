@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from functional_nn import kann
-from functional_nn.training._config_file import read_config
-from functional_nn.training._kann import KannTask
 from functional_nn.training._run import Run
+from functional_nn.training.config._config_file import read_config
+from functional_nn.training.tasks.kann._kann import KannTask
 
 
 def load_kann(

@@ -11,16 +11,21 @@ from flax import nnx
 
 from functional_nn._progress import start_stage
 from functional_nn.data import Source
-from functional_nn.training._config import Config
-from functional_nn.training._config_file import read_config
-from functional_nn.training._devices import Devices
-from functional_nn.training._display import describe_metrics
-from functional_nn.training._flat import FlatModel, to_host
-from functional_nn.training._folder import CHECKPOINT, CONFIG, RESULT, TASK, WEIGHTS
-from functional_nn.training._initial import abstract_model
-from functional_nn.training._saved import check_fit, decode_arrays, decode_checkpoint, decode_task
-from functional_nn.training._step import Evaluator
-from functional_nn.training._task import Task
+from functional_nn.training.config._config import Config
+from functional_nn.training.config._config_file import read_config
+from functional_nn.training.engine._devices import Devices
+from functional_nn.training.engine._initial import abstract_model
+from functional_nn.training.engine._step import Evaluator
+from functional_nn.training.reports._display import describe_metrics
+from functional_nn.training.storage._folder import CHECKPOINT, CONFIG, RESULT, TASK, WEIGHTS
+from functional_nn.training.storage._saved import (
+    check_fit,
+    decode_arrays,
+    decode_checkpoint,
+    decode_task,
+)
+from functional_nn.training.tasks._flat import FlatModel, to_host
+from functional_nn.training.tasks._task import Task
 
 
 @dataclass(frozen=True)

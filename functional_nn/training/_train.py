@@ -12,24 +12,24 @@ from flax import nnx
 
 from functional_nn._atomic import write_atomically
 from functional_nn.data import Splits
-from functional_nn.training import _folder as files
-from functional_nn.training._config import Config
-from functional_nn.training._config_file import (
+from functional_nn.training._run import Run
+from functional_nn.training.config._config import Config
+from functional_nn.training.config._config_file import (
     Overrides,
     config_settings,
     config_text,
     find_config,
     read_config,
 )
-from functional_nn.training._devices import Devices
-from functional_nn.training._display import Display, describe_metrics
-from functional_nn.training._flat import FlatModel, to_host
-from functional_nn.training._initial import initial_model
-from functional_nn.training._loop import Loop
-from functional_nn.training._pictures import draw_curves
-from functional_nn.training._run import Run
-from functional_nn.training._saved import decode_task, encode_task
-from functional_nn.training._task import Task
+from functional_nn.training.engine._devices import Devices
+from functional_nn.training.engine._initial import initial_model
+from functional_nn.training.engine._loop import Loop
+from functional_nn.training.reports._display import Display, describe_metrics
+from functional_nn.training.reports._pictures import draw_curves
+from functional_nn.training.storage import _folder as files
+from functional_nn.training.storage._saved import decode_task, encode_task
+from functional_nn.training.tasks._flat import FlatModel, to_host
+from functional_nn.training.tasks._task import Task
 
 # What a resumed run may set anew. Data may move, since the checkpoint has its checksum.
 _CHANGEABLE = ("threads", ".epochs", ".steps", ".patience", ".checkpoint_seconds", "path")

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from functional_nn import data
-from functional_nn.data import _files
+from functional_nn.data.io import _files
 
 ROWS = 5000
 WRITERS = {

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from functional_nn import data
-from functional_nn.data import _csv
+from functional_nn.data.tables import _csv
 
 CLEAN = """\
 length,mass,colour,kind

@@ -9,7 +9,7 @@ import pytest
 
 from functional_nn import kann, training
 from functional_nn.cli import main
-from functional_nn.training._kann import KannTask
+from functional_nn.training.tasks.kann._kann import KannTask
 from tests.kann.reference_data import FOLDER, assert_close, model_arrays, model_path
 
 

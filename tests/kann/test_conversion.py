@@ -7,10 +7,10 @@ from flax import nnx
 
 from functional_nn import kann, layers, models
 from functional_nn.models._parts import Flatten
-from tests.definitions import without_kernels  # noqa: F401
 from tests.kann.own_models import FEEDFORWARD, own_model, randomized
 from tests.kann.reference_data import assert_close
 from tests.ops.table import run_once
+from tests.support.definitions import without_kernels  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
 

@@ -11,9 +11,9 @@ from functional_nn.kann._faults import apply_as_kann
 from functional_nn.kann._graph import OPERATOR_NAMES, Flag, Node, pack_integers
 from functional_nn.kann._operators import apply, apply_random
 from functional_nn.kann._shapes import node_shape
-from tests.definitions import without_kernels  # noqa: F401
 from tests.kann.reference_data import FOLDER, assert_close
 from tests.ops.table import run_once
+from tests.support.definitions import without_kernels  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
 

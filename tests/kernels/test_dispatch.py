@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from functional_nn import accelerate, freeze, ops
-from tests.kernels.oracles import relative_error
+from tests.support.oracles import relative_error
 
 rng = np.random.default_rng(0)
 X, KERNEL = (rng.standard_normal(shape, np.float32) for shape in [(3, 6, 6, 3), (3, 3, 3, 8)])

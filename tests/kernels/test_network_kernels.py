@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fnn_kernels.compiler import TILE_SETS, interpreted, use_cpu
-from fnn_kernels.gemm import gemm
+from fnn_kernels.linear.gemm import gemm
 
 from functional_nn import ops
 from tests.ops.table import Sample, booleans, integers, key, normal, run_once, uniform

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from functional_nn import ops
-from functional_nn.ops._differentiable import differentiable
+from functional_nn.ops.core._differentiable import differentiable
 from tests.ops.table import run_once
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 from functional_nn import debug, ops
-from functional_nn.ops._modes import MODES
+from functional_nn.ops.megengine._modes import MODES
 
 DOCS = Path(__file__).parents[2] / "docs"
 MEMBERS = {name: getattr(module, name) for module in (ops, debug) for name in module.__all__}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from functional_nn import ops
-from functional_nn.ops._modes import MODES
+from functional_nn.ops.megengine._modes import MODES
 from tests.ops.table import run_once
 
 FLOATS = 0.5, 2.0, 3.0, -1.0

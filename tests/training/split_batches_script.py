@@ -12,10 +12,10 @@ from flax import nnx
 
 from functional_nn import models
 from functional_nn.data import Source, plan_epoch
-from functional_nn.training._devices import Devices
-from functional_nn.training._flat import _SPLITTABLE, FlatModel
-from functional_nn.training._step import Stepper
-from functional_nn.training._task import Task
+from functional_nn.training.engine._devices import Devices
+from functional_nn.training.engine._step import Stepper
+from functional_nn.training.tasks._flat import _SPLITTABLE, FlatModel
+from functional_nn.training.tasks._task import Task
 
 ROWS = 7  # Which the devices do not divide.
 RNG = np.random.default_rng(0)

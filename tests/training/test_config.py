@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from functional_nn.training import read_config, shipped_configs
-from functional_nn.training._config_file import config_text
-from functional_nn.training._optimizer import OptimizerConfig
+from functional_nn.training.config._config_file import config_text
+from functional_nn.training.config._optimizer import OptimizerConfig
 
 
 @pytest.mark.parametrize("name", shipped_configs())

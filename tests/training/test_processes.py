@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from functional_nn import training
 from functional_nn.cli import main
-from tests.training import generated
+from tests.support import generated
 
 ROOT = Path(__file__).parents[2]
 EPOCHS = 12

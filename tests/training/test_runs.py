@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 from functional_nn import data, models, training
 from functional_nn.cli import _commands, _main
-from functional_nn.training._folder import claim_folder, default_folder
-from functional_nn.training._saved import decode_arrays, encode_arrays
-from tests.training import generated
+from functional_nn.training.storage._folder import claim_folder, default_folder
+from functional_nn.training.storage._saved import decode_arrays, encode_arrays
+from tests.support import generated
 
 
 @pytest.fixture(scope="module")

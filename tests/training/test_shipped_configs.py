@@ -8,7 +8,7 @@ from PIL import Image
 
 from functional_nn import training
 from functional_nn.training import _train
-from tests.training import generated
+from tests.support import generated
 
 CONFIGS = [
     name
@@ -16,6 +16,7 @@ CONFIGS = [
     if (config := training.read_config(name)).data.__struct_config__.tag in ("table", "images")
     and type(config.model).__module__.endswith("_networks")
 ]
+assert CONFIGS
 # Compiling is nearly all of the time, and each distinct layer compiles its own kernels.
 SMALLER = {
     "mlp": {"model.hidden": [8]},

@@ -3,8 +3,8 @@
 from fnn_kernels.compiler.call import MAX_ELEMENTS, cpu_call, interpreted
 from fnn_kernels.compiler.cpus import TILE_SETS, Cpu, current_cpu, use_cpu
 from fnn_kernels.compiler.hints import prefetch
-from fnn_kernels.compiler.lowering import KernelError
-from fnn_kernels.compiler.runtime import SUPPORTED_HOST
+from fnn_kernels.compiler.lowering.context import KernelError
+from fnn_kernels.compiler.runtime.pool import SUPPORTED_HOST
 
 __all__ = [
     "MAX_ELEMENTS",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from fnn_kernels.compiler import codegen
+from fnn_kernels.compiler.runtime import codegen
 
 
 class Cpu(NamedTuple):

@@ -17,11 +17,12 @@ import numpy as np
 from jax.experimental import pallas as pl
 from llvmlite import ir
 
-from fnn_kernels.compiler import background, cache, codegen, rules, runtime  # noqa: F401
-from fnn_kernels.compiler.builder import I32, I64, PTR, VOID, Builder
 from fnn_kernels.compiler.cpus import Cpu, use_cpu
-from fnn_kernels.compiler.lowering import Context
-from fnn_kernels.compiler.tiles import Shape
+from fnn_kernels.compiler.lowering import rules  # noqa: F401
+from fnn_kernels.compiler.lowering.context import Context
+from fnn_kernels.compiler.lowering.tiles import Shape
+from fnn_kernels.compiler.runtime import background, cache, codegen, pool
+from fnn_kernels.compiler.runtime.builder import I32, I64, PTR, VOID, Builder
 
 _registered: set[str] = set()
 _registration = threading.RLock()
@@ -163,9 +164,7 @@ class Program:
 
     def scratch_offsets(self) -> Sequence[int]:
         """Where each scratch buffer starts, then where the last ends."""
-        sizes = (
-            pl.cdiv(b.size, runtime.ALIGNMENT) * runtime.ALIGNMENT for b in self.kernel.scratch
-        )
+        sizes = (pl.cdiv(b.size, pool.ALIGNMENT) * pool.ALIGNMENT for b in self.kernel.scratch)
         return np.cumsum([0, *sizes]).tolist()
 
     def module_ir(self) -> str:
@@ -174,7 +173,7 @@ class Program:
         step = self._define_step(module)
         b = Builder(module, self.name, PTR, [PTR], public=True)
         sizes = I64(self.steps), I64(self.scratch_offsets()[-1])
-        b.ret(b.invoke(runtime.RUN, PTR, b.args[0], step, *sizes))
+        b.ret(b.invoke(pool.RUN, PTR, b.args[0], step, *sizes))
         # The kernel's own text defines what these functions could only declare.
         rest = (str(value) for name, value in module.globals.items() if name != "kernel")
         return "\n".join([self.kernel.step_ir, *rest])
@@ -202,7 +201,7 @@ class Program:
         name = self.name
         with _registration:
             if name not in _registered:
-                runtime.start()
+                pool.start()
                 handler = ctypes.CFUNCTYPE(None)(self._handler())
                 jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
                 _registered.add(name)

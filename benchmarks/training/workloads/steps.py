@@ -1,0 +1,90 @@
+"""One Adam step in each framework, as a function that returns the loss once the step is done."""
+
+import jax
+import optax
+import torch
+from flax import nnx
+
+from benchmarks.training.workloads import Workload, ours, pytorch, stock_flax, weights
+from functional_nn import optimizers
+
+LEARNING_RATE = 1e-3
+
+
+class JaxStep:
+    """``jax.jit`` over flat, donated leaves: the fastest way to drive any Flax model."""
+
+    def __init__(self, model, loss, optimizer, batch):
+        graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+        self.leaves, tree = jax.tree.flatten((parameters, rest, optimizer.init(parameters)))
+        self.batch = jax.device_put(batch)
+
+        def mean_loss(parameters, rest, x, labels):
+            model = nnx.merge(graph, parameters, rest, copy=True)
+            return loss(model(x), labels).mean(), nnx.state(model, nnx.Not(nnx.Param))
+
+        def step(leaves, x, labels):
+            parameters, rest, moments = tree.unflatten(leaves)
+            gradient = jax.value_and_grad(mean_loss, has_aux=True)
+            (value, rest), gradients = gradient(parameters, rest, x, labels)
+            # For optax's own Adam this is just update() and apply_updates().
+            parameters, moments = optimizers.step(optimizer, gradients, moments, parameters)
+            return jax.tree.leaves((parameters, rest, moments)), value
+
+        self.compiled = jax.jit(step, donate_argnums=0).lower(self.leaves, *self.batch).compile()
+
+    def __call__(self):
+        self.leaves, value = self.compiled(self.leaves, *self.batch)
+        return value.block_until_ready()
+
+    def peak_bytes(self):
+        """XLA's buffers for the step: its arguments, results and temporaries."""
+        memory = self.compiled.memory_analysis()
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+
+
+class TorchStep:
+    """Eager PyTorch with its fused Adam."""
+
+    def __init__(self, model, batch, memory_format):
+        x, labels = map(torch.tensor, batch)
+        if x.ndim == 4:
+            x = x.permute(0, 3, 1, 2).clone(memory_format=memory_format)
+            model = model.to(memory_format=memory_format)
+        elif labels.ndim == 2:
+            x, labels = x.T.contiguous(), labels.T
+        self.model, self.x, self.labels = model, x, labels.flatten().long()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.Adam(trained, LEARNING_RATE, fused=True)
+
+    def __call__(self):
+        self.optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(self.model(self.x).flatten(0, -2), self.labels)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+def our_model(workload: Workload):
+    return getattr(ours, workload.model)(**workload.sizes, rngs=nnx.Rngs(0))
+
+
+def flax_model(workload: Workload):
+    return getattr(stock_flax, workload.model)(**workload.sizes, rngs=nnx.Rngs(0))
+
+
+def our_step(workload: Workload):
+    return JaxStep(our_model(workload), ours.loss, optimizers.adam(LEARNING_RATE), workload.batch())
+
+
+def flax_step(workload: Workload):
+    model = flax_model(workload)
+    weights.copy_to_flax(our_model(workload), model)
+    return JaxStep(model, stock_flax.loss, optax.adam(LEARNING_RATE), workload.batch())
+
+
+def torch_step(workload: Workload, memory_format=torch.channels_last):
+    model = getattr(pytorch, workload.model)(**workload.sizes)
+    weights.copy_to_pytorch(our_model(workload), model)
+    return TorchStep(model, workload.batch(), memory_format)

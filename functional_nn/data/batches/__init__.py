@@ -1,0 +1,1 @@
+"""Cutting a data set into batches."""

@@ -1,0 +1,1 @@
+"""Tables: reading them, and their columns as features and targets."""

@@ -1,0 +1,1 @@
+"""Plain text, parallel text and trees."""

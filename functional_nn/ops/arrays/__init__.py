@@ -1,0 +1,1 @@
+"""Operators that rearrange, index and reduce arrays."""

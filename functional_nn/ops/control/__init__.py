@@ -1,0 +1,1 @@
+"""Differentiable branches, loops and recursion."""

@@ -1,0 +1,1 @@
+"""What every operator is built from: argument checks and the gradient decorator."""

@@ -1,0 +1,119 @@
+"""The decorator that makes a scalar formula and its derivative a broadcasting operator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from fnn_kernels.blocks.precision import wide
+from jax import Array
+from jax.typing import ArrayLike
+
+from functional_nn.ops.core._checks import as_operand, broadcast_shape
+from functional_nn.ops.core._compiled import compiled
+from functional_nn.ops.core._differentiable import Static, differentiable
+from functional_nn.ops.core._numerics import sum_to_shape
+from functional_nn.ops.core._pushforward import has_tangent
+
+Formula = Callable[..., Array]
+Rule = Callable[..., Any]
+
+
+class Dtypes(NamedTuple):
+    """The dtypes that an operator accepts."""
+
+    description: str
+    kinds: tuple[type, ...]
+
+    def admit(self, dtype: Any) -> bool:
+        return any(jnp.issubdtype(dtype, kind) for kind in self.kinds)
+
+
+FLOATS = Dtypes("a floating-point", (jnp.floating,))
+INTEGERS = Dtypes("an integer", (jnp.integer,))
+BOOLEANS = Dtypes("a boolean", (jnp.bool_,))
+NUMBERS = Dtypes("a floating-point or integer", (jnp.floating, jnp.integer))
+REALS = Dtypes("a real", (jnp.floating, jnp.integer, jnp.bool_))
+
+
+def promote(op: str, operands: Any, dtypes: Dtypes) -> list[Array]:
+    """``operands`` as arrays of their common dtype, which must be among ``dtypes``."""
+    arrays = [as_operand(op, operand, "an operand") for operand in operands]
+    dtype = jnp.result_type(*arrays)
+    if not dtypes.admit(dtype):
+        received = " and ".join(str(array.dtype) for array in arrays)
+        raise TypeError(f"{op}: received dtype {received}, but needs {dtypes.description} dtype.")
+    return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
+
+
+def promote_list(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
+    """A list of at least one array, promoted to one dtype."""
+    if not isinstance(arrays, Sequence) or not arrays:
+        raise ValueError(f"{op}: received {arrays}, but needs a list of at least one array.")
+    return promote(op, arrays, REALS)
+
+
+def promote_alike(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
+    """A list of at least one array, all of one shape, promoted to one dtype."""
+    parts = promote_list(op, arrays)
+    if len({x.shape for x in parts}) > 1:
+        raise ValueError(f"{op}: shapes {[x.shape for x in parts]} must be equal.")
+    return parts
+
+
+def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula], Formula]:
+    """Gives a formula its checks, promotion, broadcasting and gradient rule.
+
+    Half precision is computed in float32 and rounded once.
+
+    Args:
+        rule: Takes the result's cotangent, then whichever of the formula's parameters and ``out``,
+            the result, it names; only those are saved. Returns each operand's cotangent, before
+            summing over broadcast axes. ``None`` if the result is never floating-point.
+        dtypes: What the operands' common dtype may be.
+    """
+
+    def decorate(formula: Formula) -> Formula:
+        signature = inspect.signature(formula)
+
+        @functools.wraps(formula)
+        def value(*operands: Array) -> Array:
+            out = formula(*map(wide, operands))
+            narrowed = has_tangent(out) and out.dtype != operands[0].dtype
+            return out.astype(operands[0].dtype) if narrowed else out
+
+        core = value if rule is None else _with_rule(value, rule, list(signature.parameters))
+
+        @functools.wraps(formula)
+        def operator(*args: ArrayLike, **kwargs: ArrayLike) -> Array:
+            operands = promote(formula.__name__, signature.bind(*args, **kwargs).args, dtypes)
+            broadcast_shape(formula.__name__, *(operand.shape for operand in operands))
+            return core(*operands)
+
+        return compiled(operator)
+
+    return decorate
+
+
+def _with_rule(value: Formula, rule: Rule, parameters: list[str]) -> Formula:
+    core = differentiable(value)
+    _, *needed = inspect.signature(rule).parameters
+
+    def fwd(*operands: Array) -> tuple[Array, Any]:
+        out = core(*operands)
+        known = dict(zip(parameters, operands, strict=True), out=out)
+        return out, ([known[name] for name in needed], Static(tuple(x.shape for x in operands)))
+
+    def bwd(residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
+        saved, shapes = residuals
+        cotangents = rule(wide(cotangent), *map(wide, saved))
+        if len(parameters) == 1:
+            return (cotangents,)
+        return tuple(
+            None if each is None else sum_to_shape(each, shape)
+            for each, shape in zip(cotangents, shapes.value, strict=True)
+        )
+
+    core.defvjp(fwd, bwd)
+    return core

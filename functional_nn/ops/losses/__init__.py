@@ -1,0 +1,1 @@
+"""Losses, one for each example."""

@@ -1,0 +1,154 @@
+"""Losses against class numbers, one per example."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from fnn_kernels.dispatch import Implementation
+from fnn_kernels.normalization import cross_entropy as kernels
+from jax import Array
+from jax.typing import ArrayLike
+
+from functional_nn.ops.core._checks import (
+    as_floating,
+    as_indices,
+    check_shape,
+    in_range,
+    nan_unless,
+)
+from functional_nn.ops.core._differentiable import Static, differentiable
+from functional_nn.ops.core._numerics import as_rows
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """The cross-entropy of logits against class numbers.
+
+    With ``logp = log_softmax(logits)`` and ``a = label_smoothing``, the loss is
+    ``-(1 - a) * logp[label] - a * mean(logp)``. The gradient is
+    ``dy * (exp(logp) - (1 - a) * one_hot(label) - a / classes)``.
+
+    A logit of ``-inf`` rules its class out. A label outside ``[0, classes)`` is an error, or gives
+    a NaN loss and gradient if it is traced.
+
+    Args:
+        logits: ``[..., classes]``.
+        labels: Integers of shape ``[...]``.
+        label_smoothing: The share of the target, from 0 to 1, that is spread over all classes.
+        ignore_index: A label whose examples get no loss and no gradient.
+        implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
+
+    Returns:
+        One loss per example, ``[...]``.
+
+    Example:
+        >>> round(float(cross_entropy(jnp.array([0.0, 0.0, -jnp.inf]), 0)), 6)
+        0.693147
+    """
+    logits, labels = _as_labelled("cross_entropy", logits, "logits", labels, ignore_index)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy: label_smoothing={label_smoothing} must be from 0 to 1.")
+    options = _Options(float(label_smoothing), ignore_index, implementation)
+    return _cross_entropy(options, logits, labels)
+
+
+class _Options(NamedTuple):
+    smoothing: float
+    ignore: int | None
+    implementation: Implementation
+
+
+@partial(differentiable, static=(0,))
+def _cross_entropy(options: _Options, logits: Array, labels: Array) -> Array:
+    return _cross_entropy_fwd(options, logits, labels)[0]
+
+
+def _cross_entropy_fwd(options: _Options, logits: Array, labels: Array) -> tuple[Array, tuple]:
+    (smoothing, ignore, implementation), classes = options, logits.shape[-1]
+    rows = as_rows(logits)
+    safe = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)
+    safe = (safe if ignore is None else jnp.where(labels == ignore, -1, safe)).ravel()
+    loss, *saved = kernels.loss(rows, safe, smoothing=smoothing, implementation=implementation)
+    loss = _screen(loss.reshape(labels.shape), labels, classes, ignore)
+    return loss.astype(logits.dtype), (labels, rows, safe, *saved)
+
+
+def _cross_entropy_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, None]:
+    (smoothing, ignore, implementation), (labels, *saved) = options, residuals
+    classes = saved[0].shape[1]
+    dy = _screen(dy, labels, classes, ignore).ravel()
+    dx = kernels.gradient(*saved, dy, smoothing=smoothing, implementation=implementation)
+    return dx.reshape(*labels.shape, classes), None
+
+
+_cross_entropy.defvjp(_cross_entropy_fwd, _cross_entropy_bwd)
+
+
+def nll(log_probs: ArrayLike, labels: ArrayLike, *, ignore_index: int | None = None) -> Array:
+    """The negative log-likelihood ``-log_probs[label]``, with gradient ``-dy * one_hot(label)``.
+
+    A label outside ``[0, classes)`` is an error, or gives a NaN loss and gradient if it is traced.
+
+    Args:
+        log_probs: ``[..., classes]``, usually from ``log_softmax``.
+        labels: Integers of shape ``[...]``.
+        ignore_index: A label whose examples get no loss and no gradient.
+
+    Returns:
+        One loss per example, ``[...]``.
+
+    Example:
+        >>> nll(jnp.array([[-1.0, -2.0]]), jnp.array([1])).tolist()
+        [2.0]
+    """
+    return _nll(ignore_index, *_as_labelled("nll", log_probs, "log_probs", labels, ignore_index))
+
+
+@partial(differentiable, static=(0,))
+def _nll(ignore: int | None, log_probs: Array, labels: Array) -> Array:
+    picked = jnp.take_along_axis(log_probs, labels[..., None], -1, mode="clip")[..., 0]
+    return _screen(-picked, labels, log_probs.shape[-1], ignore)
+
+
+def _nll_fwd(ignore: int | None, log_probs: Array, labels: Array) -> tuple[Array, tuple]:
+    return _nll(ignore, log_probs, labels), (labels, Static(log_probs.shape[-1]))
+
+
+def _nll_bwd(ignore: int | None, residuals: tuple, dy: Array) -> tuple[Array, None]:
+    labels, classes = residuals
+    dx = jnp.where(labels[..., None] == jnp.arange(classes.value), -dy[..., None], 0)
+    return _screen(dx, labels[..., None], classes.value, ignore), None
+
+
+_nll.defvjp(_nll_fwd, _nll_bwd)
+
+
+def _as_labelled(
+    op: str, scores: ArrayLike, name: str, labels: ArrayLike, ignore: int | None
+) -> tuple[Array, Array]:
+    scores = as_floating(op, scores, name)
+    if not scores.ndim or not scores.shape[-1]:
+        raise ValueError(f"{op}: {name} has shape {scores.shape}, but needs [..., classes].")
+    if getattr(labels, "shape", None) == scores.shape:
+        raise ValueError(
+            f"{op}: labels has shape {scores.shape}, but needs one class number per example, "
+            f"{scores.shape[:-1]}. For one-hot labels, pass labels.argmax(-1); for soft ones, use "
+            "categorical_cross_entropy."
+        )
+    labels = as_indices(op, labels, scores.shape[-1], "labels", ignore=ignore)
+    check_shape(op, labels, scores.shape[:-1], "labels")
+    return scores, labels
+
+
+def _screen(x: Array, labels: Array, classes: int, ignore: int | None) -> Array:
+    """``x``, with 0 for ignored examples and NaN for those whose label is out of range."""
+    valid = in_range(labels, classes)
+    if ignore is None:
+        return nan_unless(valid, x)
+    return jnp.where(labels == ignore, 0, nan_unless(valid | (labels == ignore), x))

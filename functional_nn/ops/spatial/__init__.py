@@ -1,0 +1,1 @@
+"""Operators over signals, images and volumes."""

@@ -1,0 +1,1 @@
+"""Transformations that rewrite a function's jaxpr: ``accelerate`` and ``freeze``."""

@@ -1,0 +1,232 @@
+"""lax's convolution and window primitives, computed by our kernels.
+
+Each function takes its primitive's operands and parameters, and returns None if no kernel fits.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from fnn_kernels.spatial import convolution, pooling
+from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
+from jax import Array, lax
+from jax.extend.core import Primitive, primitives
+
+from functional_nn.ops.spatial._convolution import is_exact, transpose_kernel
+from functional_nn.ops.spatial._windows import as_plane
+
+Pairs = Sequence[tuple[int, int]]
+
+_SMALL_WINDOW = 49
+
+
+def on_kernels(primitive: Primitive, *operands: Array, **parameters: Any) -> Array:
+    """The primitive's result, from a kernel if there is one for these operands."""
+    is_plain = all(
+        x.dtype == jnp.float32 and all(isinstance(size, int) and size for size in x.shape)
+        for x in operands
+    )
+    if not is_plain:
+        return on_lax(primitive, *operands, **parameters)
+
+    def compute(*operands: Array) -> Array:
+        result = REPLACEMENTS[primitive](*operands, **parameters)
+        return on_lax(primitive, *operands, **parameters) if result is None else result
+
+    types = [jax.typeof(x) for x in operands]
+    if not any(any(each.sharding.spec) for each in types):
+        return compute(*operands)
+    # Explicit mesh axes would need a sharding spelt out for every reshape. XLA can choose them.
+    result_type, _ = primitive.abstract_eval(*types, **parameters)
+    if "out_sharding" in parameters:
+        parameters["out_sharding"] = None
+    return jax.sharding.auto_axes(compute, out_sharding=result_type.sharding)(*operands)
+
+
+def on_lax(primitive: Primitive, *operands: Array, **parameters: Any) -> Array:
+    """The primitive's result, from XLA."""
+    if primitive is not primitives.reduce_window_sum_p:
+        return primitive.bind(*operands, **parameters)
+    # XLA's own base dilation is wrong for large inputs on a CPU, so the zeros are written out.
+    (x,) = operands
+    gaps = zip(parameters["padding"], parameters["base_dilation"], strict=True)
+    padded = lax.pad(x, jnp.zeros((), x.dtype), [(*pair, step - 1) for pair, step in gaps])
+    plain = {"padding": ((0, 0),) * x.ndim, "base_dilation": (1,) * x.ndim}
+    return primitive.bind(padded, **parameters | plain)
+
+
+def _convolution(
+    lhs: Array,
+    rhs: Array,
+    *,
+    window_strides: Sequence[int],
+    padding: Pairs,
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+    preferred_element_type: Any,
+    **_: Any,
+) -> Array | None:
+    if lhs.ndim not in (3, 4) or preferred_element_type not in (None, jnp.float32):
+        return None
+    if not isinstance(precision, tuple | None):  # A dot algorithm, which is XLA's to honour.
+        return None
+    (batch, feature, *spatial), (outputs, inputs, *taps), out_spec = dimension_numbers
+    x, kernel = lhs.transpose(batch, *spatial, feature), rhs.transpose(*taps, inputs, outputs)
+    spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:], lhs_dilation, strict=False)]
+    sizes = zip(spread, kernel.shape, window_strides, padding, rhs_dilation, strict=False)
+    windows = as_plane([Axis(n, k, stride, *pair, step) for n, k, stride, pair, step in sizes])
+    if min(windows.output_size) < 1:
+        return None
+    if lhs.ndim == 3:
+        x, kernel = x[:, None], kernel[None]
+    exact = any(is_exact("accelerate", each) for each in precision or (None,))
+    conv = Convolution(windows, feature_group_count, exact)
+
+    if max(lhs_dilation) > 1:
+        if max(window_strides) > 1 or batch_group_count > 1:
+            return None
+        y = _as_input_gradient(conv, x, kernel, (1, *lhs_dilation)[-2:])
+    elif batch_group_count > 1 or _is_kernel_gradient(windows, is_transposed=batch > feature):
+        y = _as_kernel_gradient(conv, x, kernel, batch_group_count)
+    else:
+        y = convolution.output(x, kernel, None, conv=conv, relu=False)
+    y = y[:, 0] if lhs.ndim == 3 else y
+    return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
+
+
+def _is_kernel_gradient(windows: Windows, *, is_transposed: bool) -> bool:
+    """Any convolution can be read as a kernel's gradient. This says whether that is the cheap way.
+
+    A kernel's gradient slides all of ``dy`` over the input to get a few taps, and lax writes it
+    with the batch and feature axes exchanged.
+    """
+    positions = prod(windows.output_size)
+    is_clear = max(windows.taps, positions) > _SMALL_WINDOW and windows.taps != positions
+    return windows.taps > positions if is_clear else is_transposed
+
+
+def _as_input_gradient(conv: Convolution, dy: Array, kernel: Array, steps: Sequence[int]) -> Array:
+    mirrored = zip(conv.windows.mirrored(), steps, strict=True)
+    windows = Windows(*(_uncropped(axis._replace(stride=step)) for axis, step in mirrored))
+    forward_kernel = transpose_kernel(kernel, conv.groups)
+    forward = conv._replace(windows=windows)
+    return convolution.input_gradient(dy, forward_kernel, None, conv=forward, relu=False)
+
+
+def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: int) -> Array:
+    def forward_axis(axis: Axis) -> Axis:
+        swapped = axis._replace(taps=axis.outputs, stride=axis.dilation, dilation=axis.stride)
+        return _uncropped(
+            swapped._replace(after=swapped.reach(axis.taps) - axis.before - axis.size)
+        )
+
+    # Feature groups, which `vmap` makes, are separate problems: they sit side by side as channels.
+    channels, height, width, _ = lhs.shape
+    split = lhs.reshape(channels, height, width, conv.groups, -1)
+    x = split.transpose(4, 1, 2, 3, 0).reshape(-1, height, width, conv.groups * channels)
+    windows = Windows(*map(forward_axis, conv.windows))
+    forward = Convolution(windows, conv.groups * batch_groups, conv.exact)
+    return jnp.moveaxis(convolution.kernel_gradient(x, jnp.moveaxis(dy, 2, 0), conv=forward), 2, 0)
+
+
+def _uncropped(axis: Axis) -> Axis:
+    """Drops a crop that removes only what no window reaches."""
+    whole = axis._replace(after=max(axis.after, 0))
+    return whole if whole.outputs == axis.outputs else axis
+
+
+class _PoolingLayout:
+    """Views an array of any rank as ``[batch, rows, columns, channels]``."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        spatial = [i for i, axis in enumerate(axes) if axis != Axis(axis.size)]
+        self.axes = [axes[i] for i in spatial]
+        self.is_supported = len(spatial) in (1, 2) and all(
+            min(axis.before, axis.after) >= 0 and axis.outputs > 0 and axis.always_overlaps
+            for axis in self.axes
+        )
+        others = [i for i in range(len(axes)) if i not in spatial]
+        channels = [i for i in others if i > max(spatial, default=0)] or others[-1:]
+        batch = [i for i in others if i not in channels]
+        self.order = (*batch, *spatial, *channels)
+        self.batch, self.channels = (
+            tuple(axes[i].size for i in part) for part in (batch, channels)
+        )
+
+    @property
+    def windows(self) -> Windows:
+        return as_plane(self.axes)
+
+    def pack(self, x: Array) -> Array:
+        x = x.transpose(self.order)
+        plane = (1, *x.shape[len(self.batch) :][: len(self.axes)])[-2:]
+        return x.reshape(prod(self.batch), *plane, prod(self.channels))
+
+    def unpack(self, y: Array) -> Array:
+        y = y.reshape(*self.batch, *y.shape[3 - len(self.axes) : 3], *self.channels)
+        return jnp.moveaxis(y, range(y.ndim), self.order)
+
+
+def _window_axes(shape: Sequence[int], parameters: dict[str, Any]) -> list[Axis]:
+    names = "window_dimensions", "window_strides", "padding"
+    sizes = zip(shape, *(parameters[name] for name in names), strict=True)
+    return [Axis(size, taps, stride, *pair) for size, taps, stride, pair in sizes]
+
+
+def _window_max(x: Array, **parameters: Any) -> Array | None:
+    layout = _PoolingLayout(_window_axes(x.shape, parameters))
+    dilations = {*parameters["base_dilation"], *parameters["window_dilation"]}
+    if not layout.is_supported or dilations != {1}:
+        return None
+    return layout.unpack(pooling.maximum(layout.pack(x), windows=layout.windows))
+
+
+def _window_sum(x: Array, **parameters: Any) -> Array | None:
+    axes, steps = _window_axes(x.shape, parameters), parameters["base_dilation"]
+    is_gradient = set(steps) != {1}
+    if is_gradient:
+        if set(parameters["window_strides"]) != {1}:
+            return None
+        axes = [
+            _uncropped(
+                axis._replace(size=(axis.size - 1) * step + 1).mirrored()._replace(stride=step)
+            )
+            for axis, step in zip(axes, steps, strict=True)
+        ]
+    layout = _PoolingLayout(axes)
+    if not layout.is_supported or set(parameters["window_dilation"]) != {1}:
+        return None
+    kernel = pooling.total_gradient if is_gradient else pooling.total
+    return layout.unpack(kernel(layout.pack(x), windows=layout.windows, divisor=1))
+
+
+def _window_max_gradient(dy: Array, x: Array, **parameters: Any) -> Array | None:
+    layout = _PoolingLayout(_window_axes(x.shape, parameters))
+    if not layout.is_supported or parameters["select_prim"] is not primitives.ge_p:
+        return None
+
+    def ours(dy: Array, x: Array) -> Array:
+        _, routes = pooling.maximum_with_routes(layout.pack(x), layout.windows)
+        return layout.unpack(pooling.route_back(layout.pack(dy), routes, layout.windows))
+
+    def theirs(dy: Array, x: Array) -> Array:
+        return primitives.select_and_scatter_add_p.bind(dy, x, **parameters)
+
+    # In lax a NaN loses to whatever follows it, and -inf ties with the padding. Our rule differs.
+    return lax.cond(jnp.isfinite(x.sum()), ours, theirs, dy, x)
+
+
+REPLACEMENTS: dict[Primitive, Callable[..., Array | None]] = {
+    primitives.conv_general_dilated_p: _convolution,
+    primitives.reduce_window_max_p: _window_max,
+    primitives.reduce_window_sum_p: _window_sum,
+    primitives.select_and_scatter_add_p: _window_max_gradient,
+    # Max pooling's tangent has no kernel. It is listed because its transpose, above, has.
+    primitives.select_and_gather_add_p: lambda *operands, **parameters: None,
+}

@@ -1,0 +1,47 @@
+"""Every kind of data, model and task that a config or a saved run can name."""
+
+from functional_nn.training.tasks._task import DataConfig, ModelConfig, Task
+from functional_nn.training.tasks.arrays import (
+    _data,
+    _networks,
+    _pretrained,
+    _reconstruction,
+    _supervised,
+)
+from functional_nn.training.tasks.kann import _kann
+from functional_nn.training.tasks.sequences import _text, _translation, _trees
+
+DATA: list[type[DataConfig]] = [
+    _data.TableData,
+    _data.ImageData,
+    _text.TextData,
+    _trees.TreeData,
+    _translation.ParallelData,
+    _kann.KannData,
+]
+
+MODELS: list[type[ModelConfig]] = [
+    _networks.MLPConfig,
+    _networks.CNNConfig,
+    _networks.ResNetConfig,
+    _networks.SqueezeNetConfig,
+    _networks.AutoencoderConfig,
+    _networks.VAEConfig,
+    _text.CharacterRNNConfig,
+    _trees.TreeLSTMConfig,
+    _translation.GRUTranslatorConfig,
+    _translation.TransformerConfig,
+    _pretrained.PretrainedResNetConfig,
+    _kann.KannConfig,
+    _networks.ModuleConfig,
+]
+
+TASKS: list[type[Task]] = [
+    _supervised.Classification,
+    _supervised.Regression,
+    _reconstruction.Reconstruction,
+    _text.NextCharacter,
+    _trees.TreeLabelling,
+    _translation.Translation,
+    _kann.KannTask,
+]

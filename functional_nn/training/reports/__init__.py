@@ -1,0 +1,1 @@
+"""What a run shows: progress, pictures and lines of predictions."""

@@ -1,0 +1,125 @@
+"""What the tasks on tables, images and arrays share: reading, and predicting in batches."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from functional_nn import data
+from functional_nn._progress import track
+from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source, plan_epoch
+from functional_nn.training.tasks._flat import jit_model
+from functional_nn.training.tasks._task import Task
+
+_PREDICTION_BATCHES = (1, 16, 128, 2048)  # Few sizes, since each one compiles.
+_LARGE_BATCH_FEATURES = 512  # The last size is for examples so small that calls cost the most.
+
+
+class ArrayTask(Task, frozen=True):
+    """A task on examples of one shape."""
+
+    inputs: Columns | Scaling
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example, as the model sees it."""
+        return self.inputs.shape
+
+    def describe(self) -> str:
+        target = f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
+        return Task.describe(self) + target
+
+    def details(self) -> list[str]:
+        if isinstance(self.inputs, Columns):
+            return self.inputs.describe()
+        return [f"inputs: {' x '.join(map(str, self.input_shape))}"]
+
+    def targets(self, examples: Examples) -> np.ndarray | None:
+        """What the model should give for each of ``examples``."""
+        return None
+
+    def forward(self, model: Any, *inputs: Array) -> Any:
+        return model(self.inputs.normalize(*inputs))
+
+    def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return (jax.ShapeDtypeStruct((batch, *self.input_shape), jnp.float32),)
+
+    def read(self, *inputs: Any) -> Source:
+        if isinstance(self.inputs, Columns):
+            if len(inputs) != 1:
+                raise ValueError(f"Give one table to evaluate on, not {len(inputs)}.")
+            table, labelled = data.labelled_rows(
+                self.inputs.open(*inputs), self.inputs.target, as_text=self.inputs.text_target
+            )
+            examples = self.inputs.encode(table)
+        elif len(inputs) > 2:
+            raise ValueError(
+                "Give one file, folder or array to evaluate on, and at most its labels."
+            )
+        elif isinstance(inputs[0], Path):
+            examples = labelled = self._read_arrays(*inputs)
+        else:
+            x, *y = map(np.asarray, inputs)
+            examples = labelled = self.inputs.conform(Examples("the input", x, y[0] if y else None))
+        return ArraySource(examples, np.arange(len(examples.x)), self.targets(labelled))
+
+    def apply(self, function: Any, model: Any, inputs: Iterable[Any]) -> tuple[Any, list[str]]:
+        """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
+        parts = _joined([part for source in inputs for part in self._open(source)])
+        if not parts:
+            raise ValueError("Give a file to predict on.")
+        is_small = math.prod(self.input_shape) <= _LARGE_BATCH_FEATURES
+        *smaller, largest = _PREDICTION_BATCHES if is_small else _PREDICTION_BATCHES[:-1]
+        compiled, outputs, counts = jit_model(function, model), list[Any](), []
+        for examples in parts:
+            source = ArraySource(examples, np.arange(len(examples.x)))
+            size = next((size for size in smaller if size >= len(source)), largest)
+            for slot in track(plan_epoch(source, size), "Predicting"):
+                x = slot.load(source)["x"]
+                jax.block_until_ready(outputs[-1:])  # It ran while this batch loaded.
+                outputs.append(compiled(x))
+                counts.append(len(slot.rows))
+
+        def join(*batches: Array) -> np.ndarray:
+            return np.concatenate([np.asarray(y)[:n] for y, n in zip(batches, counts, strict=True)])
+
+        files = [file for part in parts for file in part.files or ()]
+        return jax.tree.map(join, *outputs), files if all(part.files for part in parts) else []
+
+    def _open(self, source: Any) -> Iterator[Examples]:
+        if isinstance(self.inputs, Columns):
+            yield self.inputs.encode(self.inputs.open(source))
+        elif isinstance(source, str | Path):
+            yield self._read_arrays(Path(source), labelled=False)
+        elif isinstance(source, list) and all(isinstance(item, str | Path) for item in source):
+            for path in source:
+                yield from self._open(path)
+        elif (x := data.from_pillow(source, self.input_shape)) is not None:
+            yield self.inputs.conform(Examples("the input", x))
+        else:
+            x = np.asarray(source)
+            x = x[None] if x.shape == self.input_shape else x
+            yield self.inputs.conform(Examples("the input", x))
+
+    def _read_arrays(
+        self, path: Path, labels_path: Path | None = None, *, labelled: bool = True
+    ) -> Examples:
+        """The examples in a file; of several splits, the most held-out one."""
+        assert isinstance(self.inputs, Scaling)
+        splits = data.read_like(path, self.input_shape, labels_path, labelled=labelled)
+        return self.inputs.conform(
+            splits.get("test") or splits.get("validation") or splits["train"]
+        )
+
+
+def _joined(parts: list[Examples]) -> list[Examples]:
+    """Image files that were named one by one, as one set, so that they fill batches."""
+    if len(parts) < 2 or not all(len(part.files or ()) == 1 for part in parts):
+        return parts
+    files = [file for part in parts for file in part.files or ()]
+    return [Examples("the input", np.concatenate([part.x for part in parts]), files=files)]

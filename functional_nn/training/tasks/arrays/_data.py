@@ -1,0 +1,227 @@
+"""The ``[data]`` sections for tables and images."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from functional_nn import data
+from functional_nn._progress import log
+from functional_nn.data import ArraySource, Augmentation, Columns, Examples, Scaling, Splits
+from functional_nn.training.tasks._task import DataConfig, Fraction, NonNegative, Positive
+from functional_nn.training.tasks.arrays._array_task import ArrayTask
+from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
+from functional_nn.training.tasks.arrays._supervised import Classification, Regression
+
+Problem = Literal["auto", "classification", "regression", "reconstruction"]
+# Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
+_Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
+_MARKS: dict[str | None, Literal[".", ","]] = {"point": ".", "comma": ","}
+_Rows = dict[str, tuple[Examples, np.ndarray]]
+
+
+class LabelledData(DataConfig, frozen=True):
+    """What tables and images share. A split without a file of its own is cut from ``path``."""
+
+    path: Path | None = None
+    validation_path: Path | None = None
+    test_path: Path | None = None
+    labels_path: Path | None = None
+    validation: Fraction = 0.1
+    test: Fraction = 0.2
+    task: Problem = "auto"
+    label_smoothing: Fraction = 0.0
+
+    def held_out_paths(self) -> dict[str, Path]:
+        paths = {"validation": self.validation_path, "test": self.test_path}
+        return {split: path for split, path in paths.items() if path}
+
+    def read_files(self, path: Path, **layout: Any) -> dict[str, Examples]:
+        """The splits in ``path`` and in the held-out splits' own files."""
+        splits = data.read_arrays(path, labels_path=self.labels_path, **layout)
+        if len(splits) == 1:
+            splits = {"train": splits.popitem()[1]}
+        if "train" not in splits:
+            raise ValueError(f"{path} has {' and '.join(splits)} data, but none for training.")
+        for name in [name for name, part in splits.items() if part.y is None]:
+            if splits["train"].y is not None:  # A competition's test images come without labels.
+                log.warning(f"{path}: left out the {name} examples, which have no labels.")
+                del splits[name]
+        return self.with_held_out(splits)
+
+    def with_held_out(self, splits: dict[str, Examples]) -> dict[str, Examples]:
+        """Adds the splits that have files of their own, in the shape of the training examples."""
+        shape = splits["train"].x.shape[1:]
+        for split, path in self.held_out_paths().items():
+            found = data.read_like(path, shape)
+            splits[split] = found.get(split) or next(iter(found.values()))
+        return splits
+
+    def divide(self, splits: Mapping[str, Examples], problem: str, seed: int) -> _Rows:
+        """Each split's examples, and which rows of them it has."""
+        pool, classes = splits["train"], None
+        if problem == "classification":
+            classes = data.class_numbers(pool, data.class_names([pool]))
+        fractions = [0.0 if name in splits else getattr(self, name) for name in Splits._fields[1:]]
+        cut = data.split_rows(len(pool.x), fractions[0], fractions[1], seed, classes)
+        own = {name: (part, np.arange(len(part.x))) for name, part in splits.items()}
+        cuts = {name: (pool, rows) for name, rows in zip(Splits._fields, cut, strict=True)}
+        return cuts | own | {"train": cuts["train"]}
+
+    def problem(self, pool: Examples, saved: Any) -> str:
+        """The kind of task: the saved one, the one asked for, or what the targets look like."""
+        if saved is not None:
+            return saved.__struct_config__.tag
+        if self.task != "auto":
+            return self.task
+        return "classification" if data.are_classes(pool) else "regression"
+
+    def new_task(self, problem: str, inputs: Any, rows: _Rows) -> ArrayTask:
+        """A task whose targets' scaling is learnt from the training rows."""
+        pool, train_rows = rows["train"]
+        if problem == "reconstruction":
+            return Reconstruction(inputs)
+        if problem == "regression":
+            values = data.target_values(pool)[train_rows]
+            scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+            return Regression(inputs, values.mean(axis=0).tolist(), scale.tolist())
+        classes = data.class_names(examples for examples, _ in rows.values())
+        if len(classes) < 2:
+            raise ValueError(f"{pool.origin} has only one class, {classes[0]!r}.")
+        if len(classes) > max(100, len(pool.x) // 2):
+            target = f", {inputs.target!r}," if isinstance(inputs, Columns) else ""
+            raise ValueError(
+                f"{pool.origin}: the target{target} has {len(classes)} different values in "
+                f"{len(pool.x)} examples, so it does not look like classes. "
+                "Check data.target and data.task."
+            )
+        return Classification(inputs, classes, self.label_smoothing)
+
+    def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
+        """How arrays are standardised."""
+        return Scaling.learn(pool, rows)
+
+    def prepare_examples(
+        self,
+        splits: Mapping[str, Examples],
+        seed: int,
+        saved: Any,
+        augmentation: Augmentation | None = None,
+    ) -> tuple[ArrayTask, Splits]:
+        """The task and sources for examples that are arrays already."""
+        problem = self.problem(splits["train"], saved)
+        rows = self.divide(splits, problem, seed)
+        task = saved or self.new_task(problem, self.scaling(*rows["train"]), rows)
+        assert isinstance(task.inputs, Scaling)
+        sources = {}
+        for name, (examples, own_rows) in rows.items():
+            examples = task.inputs.conform(examples)
+            changes = augmentation if name == "train" else None
+            sources[name] = ArraySource(examples, own_rows, task.targets(examples), changes)
+        return task, Splits(**sources)
+
+
+class TableData(LabelledData, frozen=True, tag="table"):
+    """A CSV, TSV or Parquet file, or feature vectors in a ``.npz``, ``.npy`` or ``.bin`` file."""
+
+    name: data.TableName | None = None
+    target: str | int | None = None
+    ignore: tuple[str | int, ...] = ()
+    text_columns: tuple[str | int, ...] = ()
+    number_columns: tuple[str | int, ...] = ()
+    day_first: bool | None = None
+    decimal: Literal["point", "comma"] | None = None
+    header: bool | None = None
+
+    def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
+        path = self.path or (self.name and data.named_table(self.name))
+        if not path:
+            raise ValueError("Give the table to train on: data.path=FILE data.target=COLUMN")
+        if path.suffix.lower() in data.ARRAY_SUFFIXES:
+            return self.prepare_examples(self.read_files(path), seed, saved)
+        if self.task == "reconstruction":
+            raise ValueError('data.task = "reconstruction" takes images or arrays, not a table.')
+        table = data.read_table(path, header=self.header, decimals={"": _MARKS.get(self.decimal)})
+        target = table.name_of(-1 if self.target is None else self.target)
+        text, numbers, ignored = (
+            [table.name_of(column) for column in columns]
+            for columns in (self.text_columns, self.number_columns, self.ignore)
+        )
+        if self.task != "regression" and target not in text and table.holds_codes(target):
+            text.append(target)
+        names = [name for name in table.names if name != target and name not in ignored]
+        layout = Columns.like(table, names, target)
+        tables = {split: layout.open(file) for split, file in self.held_out_paths().items()}
+        # The rows are split before any feature is encoded, since only training rows may teach.
+        labelled = {}
+        for split, part in (tables | {"train": table}).items():
+            tables[split], labelled[split] = data.labelled_rows(
+                part, target, as_text=target in text
+            )
+        problem = self.problem(labelled["train"], saved)
+        rows = self.divide(labelled, problem, seed)
+        task = saved
+        if task is None:
+            kinds = data.Kinds(text, numbers, self.day_first)
+            columns = Columns.learn(tables["train"], rows["train"][1], names, target, kinds)
+            task = self.new_task(problem, columns, rows)
+        encoded = {}
+        for split, part in tables.items():
+            encoded[split] = task.inputs.encode(part), task.targets(labelled[split])
+        sources = {}
+        for split, (_, own_rows) in rows.items():
+            examples, targets = encoded.get(split, encoded["train"])
+            sources[split] = ArraySource(examples, own_rows, targets)
+        return task, Splits(**sources)
+
+
+class ImageData(LabelledData, frozen=True, tag="images"):
+    """Image files in a folder per class, or images in any of the array formats."""
+
+    name: data.ImageSetName | None = None
+    size: Positive | _Pair | None = None
+    channels: Literal[1, 3] | None = None
+    shape: tuple[Positive, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[Annotated[float, msgspec.Meta(gt=0)], ...] | None = None
+    shift: NonNegative = 0
+    flip: bool = False
+    cutout: NonNegative = 0
+
+    def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        if self.path:
+            splits = self.read_files(self.path, shape=self.shape, size=size, channels=self.channels)
+        elif self.name:
+            splits = self.with_held_out(data.named_images(self.name))
+        else:
+            raise ValueError("Give the images to train on: data.path=FOLDER")
+        if self.shape:
+            splits = {name: data.reshaped(part, self.shape) for name, part in splits.items()}
+        splits = {name: data.channels_last(part) for name, part in splits.items()}
+        shape, origin = splits["train"].x.shape[1:], splits["train"].origin
+        if (size and size != shape[:2]) or (self.channels and self.channels != shape[-1]):
+            raise ValueError(
+                f"{origin} holds arrays of shape {shape}. data.size and data.channels can only "
+                "convert image files."
+            )
+        augments = self.shift or self.flip or self.cutout
+        if augments and len(shape) != 3:
+            raise ValueError(
+                f"{origin} holds examples of shape {shape}, which cannot be augmented as images. "
+                "Set data.shape = [height, width, channels]."
+            )
+        augmentation = Augmentation(self.shift, self.flip, self.cutout) if augments else None
+        return self.prepare_examples(splits, seed, saved, augmentation)
+
+    def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
+        learnt = Scaling.learn(pool, rows)
+        unit = 255 if learnt.pixels else 1
+        given = {"mean": self.mean, "scale": self.std}
+        for values in filter(None, given.values()):
+            if len(values) not in (1, learnt.shape[-1]):
+                raise ValueError(f"data.mean and data.std need {learnt.shape[-1]} values each.")
+        fixed = {name: [unit * v for v in values] for name, values in given.items() if values}
+        return msgspec.structs.replace(learnt, **fixed)

@@ -1,0 +1,1 @@
+"""Predicting with KANN's model files, and fine-tuning them."""

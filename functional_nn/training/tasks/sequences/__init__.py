@@ -1,0 +1,1 @@
+"""Tasks on text, trees and parallel text."""

@@ -1,0 +1,1 @@
+"""What kernels are built from: loops, the register tile and packing."""

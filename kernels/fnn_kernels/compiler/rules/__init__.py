@@ -1,5 +1,0 @@
-"""The lowering rules. Importing a module registers its rules."""
-
-from fnn_kernels.compiler.rules import control, elementwise, functions, memory, reductions, shapes
-
-__all__ = ["control", "elementwise", "functions", "memory", "reductions", "shapes"]

@@ -1,0 +1,5 @@
+"""Pairs a kernel with its plain JAX definition, and picks one when a program is lowered."""
+
+from fnn_kernels.dispatch.operation import Implementation, Operation
+
+__all__ = ["Implementation", "Operation"]

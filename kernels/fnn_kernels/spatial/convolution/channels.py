@@ -1,0 +1,85 @@
+"""How a convolution's channels are cut into panels, and its kernel packed to match."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from fnn_kernels.blocks import register_tile
+from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, minimum, unravel
+from fnn_kernels.linear.gemm.blocked import finished
+from fnn_kernels.linear.packed import pack
+
+
+class Channels(NamedTuple):
+    """The channels that a pass reads and writes. A panel is one tile's worth of the latter.
+
+    Attributes:
+        depth: The channels read, in each group.
+        cover: The panels within each group.
+    """
+
+    groups: int
+    depth: int
+    cover: Cover
+
+    @classmethod
+    def of(cls, read: int, written: int, groups: int) -> "Channels":
+        return cls(groups, read // groups, register_tile.panels(written // groups))
+
+    @property
+    def width(self) -> int:
+        return self.cover.size
+
+    @property
+    def panels(self) -> int:
+        return self.groups * self.cover.blocks
+
+    @property
+    def written(self) -> int:
+        return self.groups * self.cover.total
+
+    @property
+    def read(self) -> int:
+        return self.groups * self.depth
+
+    def column(self, panel: Index) -> Index:
+        """The first channel that a panel writes."""
+        group, within = unravel(panel, (self.groups, self.cover.blocks))
+        return group * self.cover.total + self.cover.start(within)
+
+    def part(self, panel: Index) -> Any:
+        return pl.ds(self.column(panel), self.width)
+
+    def source(self, panel: Index) -> Index:
+        """The first channel that a panel reads."""
+        return unravel(panel, (self.groups, self.cover.blocks))[0] * self.depth
+
+    def span(self, panels: int) -> int:
+        """The most channels that so many neighbouring panels read."""
+        groups = cdiv(panels - 1, self.cover.blocks) + 1
+        return min(self.read, groups * self.depth)
+
+    def span_start(self, first: Index, panels: int) -> Index:
+        spare = self.read - self.span(panels)
+        return spare and minimum(self.source(first), spare)
+
+
+def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -> Array:
+    """``[panels, taps, depth, width]``. With ``transpose``, for a pass from outputs to inputs."""
+    height, width, inputs, outputs = kernel.shape
+    taps, matrix = height * width, kernel.reshape(-1, outputs)
+    group, start = np.arange(channels.groups)[:, None], channels.cover.starts()
+    if transpose:
+        rows, columns = start[:, None] + np.arange(taps) * inputs, group[..., None] * channels.depth
+        packed = pack(matrix, rows, columns, channels.depth, channels.width, transpose=True)
+    else:
+        columns = group * channels.cover.total + start
+        packed = pack(matrix, np.array(0), columns, len(matrix), channels.width, transpose=False)
+    return packed.reshape(channels.panels, taps, channels.depth, channels.width)
+
+
+def finish(y: Array, bias_ref: Ref, channels: Any, relu: bool) -> Array:
+    """Adds these channels' bias, if there is one, and applies ReLU."""
+    return finished(y, None if bias_ref is None else bias_ref[channels], relu)

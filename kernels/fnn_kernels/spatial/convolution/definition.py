@@ -1,0 +1,59 @@
+"""Convolution and its gradients in plain XLA: what the kernels must compute."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fnn_kernels.spatial.geometry import Convolution
+
+
+def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
+    # On the CPU, XLA gets negative padding wrong for some shapes, and padding wider than the window
+    # turns negative in the gradient. So whatever lies outside those bounds is applied beforehand.
+    usual = [
+        tuple(min(max(side, 0), axis.span - 1) for side in (axis.before, axis.after))
+        for axis in conv.windows
+    ]
+    extra = np.subtract(conv.windows.padding, usual).tolist()
+    if np.any(extra):
+        edges = [(0, 0, 0), *((before, after, 0) for before, after in extra), (0, 0, 0)]
+        x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), edges))
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        conv.windows.stride,
+        [(before, after) for before, after in usual],
+        rhs_dilation=conv.windows.dilation,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=conv.groups,
+        precision="highest" if conv.exact else None,
+    )
+
+
+def _finish(y: Array, bias: Array | None, relu: bool) -> Array:
+    y = y if bias is None else y + bias
+    return jnp.where(y <= 0, 0, y) if relu else y
+
+
+def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
+    return _finish(_linear(x, kernel, conv), bias, relu)
+
+
+def input_gradient(
+    dy: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool
+) -> Array:
+    shape = (dy.shape[0], *conv.windows.input_size, kernel.shape[2] * conv.groups)
+    _, pullback = jax.vjp(lambda x: _linear(x, kernel, conv), _zeros_typed_like(dy, shape))
+    return _finish(pullback(dy)[0], bias, relu)
+
+
+def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
+    shape = (*conv.windows.window, x.shape[3] // conv.groups, dy.shape[3])
+    _, pullback = jax.vjp(lambda kernel: _linear(x, kernel, conv), _zeros_typed_like(dy, shape))
+    return pullback(dy)[0]
+
+
+def _zeros_typed_like(x: Array, shape: tuple[int, ...]) -> Array:
+    # Inside shard_map they vary as x does; otherwise the pullback would sum over the shards.
+    return jnp.zeros_like(x, shape=shape)

@@ -1,0 +1,110 @@
+"""Picks the kernel for each pass of a convolution, from its shape alone."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from fnn_kernels.blocks.loops import cdiv
+from fnn_kernels.compiler import current_cpu
+from fnn_kernels.dispatch.operation import weights_are_frozen
+from fnn_kernels.linear.gemm import gemm
+from fnn_kernels.spatial.convolution import depthwise, direct, direct_gradient, scatter
+from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
+from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
+
+_PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
+
+
+def _direct_cycles(windows: Windows, batch: int, channels: Channels) -> float:
+    """On one core that starts two vector multiply-adds a cycle."""
+    vectors = cdiv(channels.width, current_cpu().lanes)
+    rows = batch * math.prod(windows.output_size) * channels.panels
+    return (
+        rows * vectors * (windows.taps * channels.depth + 6) / 2 * (1.3 if vectors == 1 else 1.05)
+    )
+
+
+def _scatter_cycles(plan: scatter.Plan, batch: int) -> float:
+    windows, channels, lanes = plan.windows, plan.channels, current_cpu().lanes
+    added = math.prod(windows.output_size) * plan.padded_floats / lanes
+    copied = math.prod(windows.input_size) * channels.groups * cdiv(channels.cover.total, lanes)
+    return batch * (added * (channels.depth + 6) / 2 * 1.1 + 4 * copied)
+
+
+def _may_use_winograd(conv: Convolution, channels: Channels) -> bool:
+    return not conv.exact and min(channels.depth, channels.cover.total) >= 4
+
+
+def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
+    """``x`` with each channel repeated once per output, if the convolution is then depthwise."""
+    multiplier = outputs // conv.groups
+    if conv.groups == 1 or conv.groups != x.shape[3] or multiplier >= current_cpu().lanes:
+        return None
+    return jnp.repeat(x, multiplier, 3) if multiplier > 1 else x
+
+
+def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
+    pointwise = all(axis == Axis(axis.size) for axis in conv.windows)
+    return pointwise and conv.groups == 1 and min(inputs, outputs) >= _PRODUCT_CHANNELS
+
+
+def _pointwise(x: Array, kernel: Array, bias: Array | None, **options: bool) -> Array:
+    (y,) = gemm(x.reshape(-1, x.shape[3]), kernel[0, 0], bias, **options)
+    return y.reshape(*x.shape[:3], -1)
+
+
+def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
+    windows = conv.windows
+    if (repeated := _depthwise_input(x, kernel.shape[3], conv)) is not None:
+        return depthwise.convolve(repeated, kernel, bias, windows, relu=relu, transposed=False)
+    if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
+        return _pointwise(x, kernel, bias, relu=relu)
+    channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
+    packed = pack_kernel(kernel, channels)
+    if _may_use_winograd(conv, channels):
+        cycles = _direct_cycles(windows, len(x), channels)
+        if plan := plans.plan_forward(windows, len(x), channels, transposed=False, beat=cycles):
+            return forward.convolve(x, packed, bias, plan, relu=relu)
+    return direct.convolve(x, packed, bias, windows, channels, relu=relu)
+
+
+def input_gradient(
+    dy: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool
+) -> Array:
+    windows, batch = conv.windows, len(dy)
+    is_depthwise = kernel.shape[2] == 1 and 1 < conv.groups == dy.shape[3]
+    if is_depthwise and (1, 1) in (windows.stride, windows.dilation):
+        return depthwise.convolve(dy, kernel, bias, windows, relu=relu, transposed=True)
+    if _is_plain_product(conv, *kernel.shape[2:]):
+        return _pointwise(dy, kernel, bias, relu=relu, transpose_b=True)
+    channels = Channels.of(dy.shape[3], kernel.shape[2] * conv.groups, conv.groups)
+    spread = scatter.plan(windows, batch, channels)
+    scattered, mirrored = _scatter_cycles(spread, batch), math.inf
+    if windows.stride == (1, 1):
+        mirrored = _direct_cycles(windows.mirrored(), batch, channels)
+    if _may_use_winograd(conv, channels):
+        cycles = min(scattered, mirrored)
+        if plan := plans.plan_forward(windows, batch, channels, transposed=True, beat=cycles):
+            packed = pack_kernel(kernel, channels, transpose=True)
+            return forward.convolve(dy, packed, bias, plan, relu=relu)
+    if scattered < mirrored:
+        return scatter.scatter(dy, kernel, bias, spread, relu=relu)
+    packed = pack_kernel(kernel, channels, transpose=True)
+    return direct.convolve(dy, packed, bias, windows.mirrored(), channels, relu=relu, flipped=True)
+
+
+def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
+    windows, outputs = conv.windows, dy.shape[3]
+    if (repeated := _depthwise_input(x, outputs, conv)) is not None:
+        return depthwise.kernel_gradient(repeated, dy, windows)
+    if _is_plain_product(conv, x.shape[3], outputs):
+        (sums,) = gemm(x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs), transpose_a=True)
+        return sums[None, None]
+    channels = Channels.of(x.shape[3], outputs, conv.groups)
+    if _may_use_winograd(conv, channels):
+        cycles = _direct_cycles(windows, len(x), channels)
+        if plan := plans.plan_gradient(windows, len(x), channels, beat=cycles):
+            return gradient.kernel_gradient(x, dy, plan)
+    return direct_gradient.kernel_gradient(x, dy, windows, channels)

@@ -1,0 +1,132 @@
+"""Where a tile lies in its image, and how to read it at the edges."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from fnn_kernels.blocks.loops import Index, Ref, cdiv, clip, divide, unravel
+from fnn_kernels.compiler import prefetch
+from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
+from fnn_kernels.spatial.convolution.winograd.transforms import Load
+
+
+class Line(NamedTuple):
+    """One tile's positions along one axis of an image.
+
+    Attributes:
+        can_leave: For each position, whether it lies outside the image in any tile.
+    """
+
+    first: Index
+    spacing: int
+    size: int
+    can_leave: tuple[bool, ...]
+
+    @property
+    def length(self) -> int:
+        return len(self.can_leave)
+
+    def position(self, i: Index) -> Index:
+        return self.first + i * self.spacing
+
+    def whole(self) -> Any:
+        """The positions as a slice, which may leave the image."""
+        return pl.ds(self.first, min(self.length, cdiv(self.size, self.spacing)), self.spacing)
+
+    def at(self, i: Index) -> tuple[Index, Any]:
+        """A position, moved into the image, and whether it was inside; ``None`` if it always is."""
+        position = self.position(i)
+        if not (self.can_leave[i] if isinstance(i, int) else any(self.can_leave)):
+            return position, None
+        moved = clip(position, 0, self.size - 1)
+        return moved, moved == position
+
+    def inside(self) -> Index:
+        """How many positions lie in the image, for a line that does not start before it."""
+        if not any(self.can_leave):
+            return self.length
+        ahead = divide(self.size - self.first + (self.spacing - 1), self.spacing)
+        return clip(ahead, 0, self.length)
+
+
+class Patch(NamedTuple):
+    """One tile's pixels in a batch of images."""
+
+    image: Index
+    rows: Line
+    columns: Line
+
+
+class Tile(NamedTuple):
+    """Where a tile reads and writes."""
+
+    reads: Patch
+    writes: Patch
+
+
+def _line(
+    algorithm: Algorithm, tile: Index, advance: int, origin: int, length: int, size: int
+) -> Line:
+    spacing = algorithm.axis.dilation
+
+    def first(tile: Index) -> Index:
+        group, phase = unravel(tile, (algorithm.tiles // spacing, spacing))
+        return group * (advance * spacing) + phase + origin
+
+    lowest, highest = first(0), first(algorithm.tiles - 1)
+    can_leave = (lowest + i * spacing < 0 or highest + i * spacing >= size for i in range(length))
+    return Line(first(tile), spacing, size, tuple(can_leave))
+
+
+def locate(algorithms: Sequence[Algorithm], batch: int, index: Index) -> Tile:
+    image, *tiles = unravel(index, (batch, *(each.tiles for each in algorithms)))
+    pairs = list(zip(algorithms, tiles, strict=True))
+    reads = [
+        _line(a, t, a.advance, a.matrices.first_input, a.inputs, a.source_size) for a, t in pairs
+    ]
+    writes = [_line(a, t, a.outputs, 0, a.outputs, a.target_size) for a, t in pairs]
+    return Tile(Patch(image, *reads), Patch(image, *writes))
+
+
+def _zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
+    if inside is None:
+        return lambda x: x
+    # A bit mask, because LLVM would turn a select on a scalar into a branch.
+    mask = jnp.full(width, jnp.where(inside, -1, 0), np.int32)
+    return lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) & mask, x.dtype)
+
+
+def pixel_loader(
+    images_ref: Ref,
+    patch: Patch,
+    channel: Callable[[Index], Index],
+    width: int,
+    upcoming: Patch | None = None,
+) -> Load:
+    """Loads the rows of a patch, with zeros outside the image, and prefetches the upcoming one."""
+    columns = [patch.columns.at(j) for j in range(patch.columns.length)]
+
+    def load(row: Index) -> Callable[[Index], Sequence[Array]]:
+        position, row_inside = patch.rows.at(row)
+        row_ref, whole_row = images_ref.at[patch.image, position], _zero_unless(row_inside, width)
+        masks = [
+            whole_row
+            if inside is None
+            else _zero_unless(inside if row_inside is None else inside & row_inside, width)
+            for _, inside in columns
+        ]
+
+        def line(vector: Index) -> Sequence[Array]:
+            part = pl.ds(channel(vector), width)
+            if upcoming:
+                later = upcoming.rows.position(row), upcoming.columns.whole()
+                prefetch(images_ref, (upcoming.image, *later, part.start))
+            return [mask(row_ref[at, part]) for (at, _), mask in zip(columns, masks, strict=True)]
+
+        return line
+
+    return load

@@ -1,0 +1,207 @@
+"""The convolution kernels, each on random geometry, against float64."""
+
+import jax
+import numpy as np
+import pytest
+from fnn_kernels.compiler import TILE_SETS, current_cpu, interpreted, use_cpu
+from fnn_kernels.spatial.convolution import definition, direct, direct_gradient, kernels, scatter
+from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
+from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
+
+from functional_nn import ops
+from tests.support import oracles
+from tests.support.guards import guarded_kernels
+
+SAME = Axis(13, 3, 1, 1, 1)
+
+
+def operands(rng, windows, batch, inputs, outputs, groups=1):
+    shapes = [
+        (batch, *windows.input_size, inputs * groups),
+        (*windows.window, inputs, outputs * groups),
+        (batch, *windows.output_size, outputs * groups),
+    ]
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def by_direct(x, kernel, dy, conv):
+    ahead = Channels.of(x.shape[3], dy.shape[3], conv.groups)
+    back = Channels.of(dy.shape[3], x.shape[3], conv.groups)
+    return (
+        direct.convolve(x, pack_kernel(kernel, ahead), None, conv.windows, ahead, relu=False),
+        scatter.scatter(dy, kernel, None, scatter.plan(conv.windows, len(x), back), relu=False),
+        direct_gradient.kernel_gradient(x, dy, conv.windows, ahead),
+    )
+
+
+def by_winograd(x, kernel, dy, conv):
+    def convolve(source, target, transposed):
+        channels = Channels.of(source.shape[3], target.shape[3], conv.groups)
+        plan = plans.plan_forward(conv.windows, len(x), channels, transposed=transposed)
+        packed = pack_kernel(kernel, channels, transpose=transposed)
+        return forward.convolve(source, packed, None, plan, relu=False)
+
+    channels = Channels.of(x.shape[3], dy.shape[3], conv.groups)
+    plan = plans.plan_gradient(conv.windows, len(x), channels)
+    return convolve(x, dy, False), convolve(dy, x, True), gradient.kernel_gradient(x, dy, plan)
+
+
+def by_choice(x, kernel, dy, conv):
+    return (
+        kernels.output(x, kernel, None, conv=conv, relu=False),
+        kernels.input_gradient(dy, kernel, None, conv=conv, relu=False),
+        kernels.kernel_gradient(x, dy, conv=conv),
+    )
+
+
+def assert_right(results, arrays, conv):
+    wanted = oracles.convolution(*arrays, conv.windows, conv.groups)
+    for name, got, want in zip(("y", "dx", "dkernel"), results, wanted, strict=True):
+        assert oracles.relative_error(got, want) < 1e-5, (name, conv, [a.shape for a in arrays])
+
+
+def suits_winograd(windows):
+    channels = Channels.of(8, 8, 1)
+    return all(plans.plan_forward(windows, 1, channels, transposed=t) for t in (False, True))
+
+
+def random_case(seed, method):
+    rng = np.random.default_rng(seed)
+    windows = oracles.random_windows(rng)
+    while method is by_winograd and not suits_winograd(windows):
+        windows = oracles.random_windows(rng)
+    groups, sizes = int(rng.choice([1, 1, 1, 2, 3])), rng.choice([1, 3, 10, 20, 33, 64, 150], 2)
+    if method is by_choice and rng.random() < 0.6:
+        groups, sizes = int(rng.choice([3, 20, 75])), np.array([1, rng.choice([1, 1, 2])])
+    batch = int(rng.choice([1, 2, 5, 20]))
+    return operands(rng, windows, batch, *sizes.tolist(), groups), Convolution(windows, groups)
+
+
+def check_random_case(seed, method):
+    arrays, conv = random_case(seed, method)
+    cpu = list(TILE_SETS.values())[seed % len(TILE_SETS)]._replace(cores=(1, 2, 64)[seed % 3])
+    with use_cpu(cpu), guarded_kernels():
+        assert_right(method(*arrays, conv), arrays, conv)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
+def test_random_geometry_with_each_tile_set(method, seed):
+    check_random_case(seed, method)
+
+
+def test_a_kernel_too_deep_for_the_cache_streams_past_the_input():
+    conv = Convolution(Windows(SAME._replace(stride=2), SAME), exact=True)
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 3, 300, 70)
+    with guarded_kernels():
+        y = kernels.output(x, kernel, None, conv=conv, relu=False)
+    assert oracles.relative_error(y, oracles.convolution(x, kernel, dy, conv.windows)[0]) < 1e-6
+
+
+def test_a_wide_1x1_convolution_is_a_matrix_product():
+    conv = Convolution(Windows(Axis(9), Axis(7)))
+    arrays = operands(np.random.default_rng(0), conv.windows, 5, 70, 33)
+    with guarded_kernels():
+        assert_right(by_choice(*arrays, conv), arrays, conv)
+
+
+@pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
+def test_kernels_are_real_pallas(method):
+    groups, sizes = (5, (1, 1)) if method is by_choice else (1, (4, 5))
+    axis = Axis(9, 3, 1, 2, 2, 2) if method is by_winograd else Axis(13, 3, 2, 1, 1)
+    conv = Convolution(Windows(Axis(), axis), groups)
+    arrays = operands(np.random.default_rng(0), conv.windows, 1, *sizes, groups)
+    with interpreted():
+        results = jax.jit(lambda *arrays: method(*arrays, conv))(*arrays)
+    assert_right(results, arrays, conv)
+
+
+@pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
+def test_bits_do_not_depend_on_the_cores(method):
+    groups, sizes = (100, (1, 1)) if method is by_choice else (1, (40, 48))
+    conv = Convolution(Windows(SAME, SAME), groups)
+    arrays, results = operands(np.random.default_rng(0), conv.windows, 64, *sizes, groups), []
+    for cores in (1, 64):
+        with use_cpu(current_cpu()._replace(cores=cores)):
+            results.append(jax.jit(lambda *arrays: method(*arrays, conv))(*arrays))
+    jax.tree.map(np.testing.assert_array_equal, *results)
+    assert_right(results[0], arrays, conv)
+
+
+@pytest.mark.parametrize(("size", "channels"), [(56, 64), (14, 256), (7, 512)])
+def test_a_layer_has_steps_for_64_cores(size, channels):
+    conv = Convolution(Windows(*[SAME._replace(size=size)] * 2))
+    x = jax.ShapeDtypeStruct((32, size, size, channels), np.float32)
+    kernel = jax.ShapeDtypeStruct((3, 3, channels, channels), np.float32)
+    with use_cpu(TILE_SETS["avx2"]._replace(cores=64)):
+        jaxpr = jax.make_jaxpr(lambda *arrays: by_choice(*arrays, conv))(x, kernel, x)
+    programs = [each.params["program"] for each in jaxpr.eqns if "program" in each.params]
+    steps = [program.steps for program in programs if "winograd" in repr(program)]
+    assert len(steps) == 3
+    assert min(steps) >= 64
+
+
+@pytest.mark.parametrize("method", [by_direct, by_winograd])
+def test_scratch_does_not_grow_with_the_batch(method):
+    def scratch(batch):
+        x = jax.ShapeDtypeStruct((batch, 13, 13, 64), np.float32)
+        kernel = jax.ShapeDtypeStruct((3, 3, 64, 64), np.float32)
+        run = jax.make_jaxpr(lambda *arrays: method(*arrays, Convolution(Windows(SAME, SAME))))
+        programs = (each.params.get("program") for each in run(x, kernel, x).eqns)
+        return max(program.scratch_offsets()[-1] for program in programs if program)
+
+    assert scratch(100_000) < min(2 * scratch(1000), 4 * 2**20)
+
+
+def test_a_large_batch_keeps_the_gradient_accurate():
+    conv = Convolution(Windows(SAME, SAME))
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 2000, 8, 8)
+    arrays = np.abs(x), kernel, dy + 1  # Sums that only grow lose the most.
+    want = oracles.convolution(*arrays, conv.windows)[2]
+    for exact in (False, True):
+        got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(exact=exact))
+        assert oracles.relative_error(got, want) < 1e-5
+    got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(groups=8))
+    assert oracles.relative_error(got[:, :, 0], want.diagonal(0, 2, 3)) < 1e-5
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_wild_input_spoils_only_its_windows(stride):
+    conv = Convolution(Windows(*[SAME._replace(stride=stride)] * 2))
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 6, 16, 16)
+    for array in (x, dy):
+        for image, value in enumerate([np.nan, np.inf, -1e8, 3e38]):
+            array[image, image + 1, 6 - image, 3] = value
+        array[4, 2:4, 3:] *= 1e8  # As the next layer would see an outlier.
+    with np.errstate(all="ignore"):
+        wanted = oracles.convolution(x, kernel, dy, conv.windows)
+    for got, want in zip(by_winograd(x, kernel, dy, conv)[:2], wanted, strict=False):
+        clean = np.abs(want).max(-1) < 1e3
+        assert 0.5 < clean.mean() < 1
+        np.testing.assert_allclose(got[clean], want[clean], atol=1e-3)
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+
+
+def test_highest_precision_rules_out_winograd():
+    x, kernel = np.ones((4, 16, 16, 32), np.float32), np.ones((3, 3, 32, 32), np.float32)
+
+    def uses_winograd(**options):
+        jaxpr_text = jax.jit(lambda x: ops.conv2d(x, kernel, **options)).lower(x).as_text()
+        return "fnn_winograd" in jaxpr_text
+
+    assert uses_winograd()
+    assert not uses_winograd(precision="highest")
+    with jax.default_matmul_precision("highest"):
+        assert not uses_winograd()
+
+
+def test_the_definition_is_right_for_negative_padding():
+    conv = Convolution(Windows(Axis(8, 5, 1, -1, -1), Axis(8, 8, 1, -1, 1)))
+    x, kernel, dy = arrays = operands(np.random.default_rng(0), conv.windows, 3, 2, 4)
+    results = (
+        definition.output(x, kernel, None, conv=conv, relu=False),
+        definition.input_gradient(dy, kernel, None, conv=conv, relu=False),
+        definition.kernel_gradient(x, dy, conv=conv),
+    )
+    assert_right(results, arrays, conv)
