@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= digits_cnn
 
-.PHONY: train test lint
+.PHONY: train test test-long lint
 
 train: $(VENV)/installed
 	$(VENV)/bin/python train.py $(CONFIG)
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q -n auto
+
+# Compares with PyTorch, ONNX Runtime and real checkpoints, which it downloads.
+test-long: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[peers]"
+	$(VENV)/bin/python -m pytest -q -n auto -m "peers or slow"
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -17,5 +22,5 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,lint,translate]"
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,lint,text,translate]"
 	touch $@

@@ -1,8 +1,14 @@
 """Half precision is stored, but computed and summed in float32."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
+
+# "default" multiplies in float32, and "highest" also rules out Winograd's algorithm. "bfloat16"
+# allows the fastest products that are at least that accurate. Sums are always float32.
+Precision = Literal["default", "highest", "bfloat16"]
 
 
 def accumulator(dtype: DTypeLike) -> DTypeLike:
