@@ -2,6 +2,7 @@
 
 from functional_nn.models._autoencoder import VAE, Autoencoder
 from functional_nn.models._beam_search import Stationary, beam_search
+from functional_nn.models._block import TransformerBlock
 from functional_nn.models._character_rnn import CharacterRNN, sample_symbols
 from functional_nn.models._cnn import CNN
 from functional_nn.models._gru_translator import GRUTranslator
@@ -23,6 +24,7 @@ __all__ = [
     "SqueezeNet",
     "Stationary",
     "Transformer",
+    "TransformerBlock",
     "TreeLSTM",
     "beam_search",
     "pretrained_resnet",

@@ -10,6 +10,7 @@ from jax import Array
 
 from functional_nn import layers
 from functional_nn.models._beam_search import DecoderStep, Stationary
+from functional_nn.models._block import TransformerBlock
 from functional_nn.ops.core._checks import in_range, nan_unless
 
 
@@ -43,7 +44,10 @@ class Transformer(nnx.Module):
     ) -> None:
         def stack(depth: int, reads_source: bool) -> nnx.List:
             return nnx.List(
-                _Layer(features, heads, inner, dropout, reads_source, rngs) for _ in range(depth)
+                TransformerBlock(
+                    features, heads, inner, reads_source=reads_source, dropout=dropout, rngs=rngs
+                )
+                for _ in range(depth)
             )
 
         self.features = features
@@ -60,7 +64,7 @@ class Transformer(nnx.Module):
         memory, mask = self._encode(source)
         x = self._embed(previous, jnp.arange(previous.shape[1]))
         for layer in self.decoder:
-            x += layer.dropout(layer.attention(layer.attention_norm(x), causal=True))
+            x = layer.attend(x, causal=True)
             x = layer.feed_forward(layer.read(x, layer.source_attention.project(memory), mask))
         return self.embed.attend(self.decoder_norm(x))
 
@@ -76,7 +80,7 @@ class Transformer(nnx.Module):
             x, new_pasts = self._embed(tokens, position), []
             x = nan_unless(in_range(position, max_length), x)
             for layer, keys_and_values, past in zip(self.decoder, sources, pasts, strict=True):
-                x, arrays = layer.extend(x, past.arrays, origins, position)
+                x, arrays = _extend(layer, x, past.arrays, origins, position)
                 x = layer.feed_forward(layer.read(x, keys_and_values, mask))
                 new_pasts.append(Stationary(arrays))
             return self.embed.attend(self.decoder_norm(x)), (new_pasts, origins)
@@ -97,47 +101,19 @@ class Transformer(nnx.Module):
         mask = (source != 0)[:, None, None, :]
         x = self._embed(source, jnp.arange(source.shape[1]))
         for layer in self.encoder:
-            x += layer.dropout(layer.attention(layer.attention_norm(x), mask=mask))
-            x = layer.feed_forward(x)
+            x = layer(x, mask=mask)
         return self.encoder_norm(x), mask
 
 
-class _Layer(nnx.Module):
-    def __init__(
-        self,
-        features: int,
-        heads: int,
-        inner: int,
-        dropout: float,
-        reads_source: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.attention_norm = layers.LayerNorm(features, rngs=rngs)
-        self.attention = layers.MultiHeadAttention(features, heads, rngs=rngs)
-        if reads_source:
-            self.source_norm = layers.LayerNorm(features, rngs=rngs)
-            self.source_attention = layers.MultiHeadAttention(features, heads, rngs=rngs)
-        self.feed_forward_norm = layers.LayerNorm(features, rngs=rngs)
-        self.widen = layers.Dense(features, inner, activation="relu", rngs=rngs)
-        self.narrow = layers.Dense(inner, features, rngs=rngs)
-        self.dropout = layers.Dropout(dropout, rngs=rngs)
-
-    def extend(self, x: Array, past: Any, origins: Array, position: Array) -> tuple[Array, Any]:
-        """Self-attention for the newest token of each hypothesis, ``[batch, beam, features]``."""
-        attention, normalized = self.attention, self.attention_norm(x)
-        past = tuple(
-            jax.lax.dynamic_update_index_in_dim(old, new.astype(old.dtype), position, 2)
-            for old, new in zip(past, attention.project(normalized), strict=True)
-        )
-        query = attention.query(normalized).reshape(*x.shape[:2], attention.heads, attention.depth)
-        lengths = jnp.full(x.shape[0], jnp.minimum(position + 1, origins.shape[2]), jnp.int32)
-        return x + attention.out(
-            beams.attend(query, *past, origins, lengths).reshape(x.shape)
-        ), past
-
-    def read(self, x: Array, keys_and_values: Any, mask: Array) -> Array:
-        attended = self.source_attention.attend(self.source_norm(x), keys_and_values, mask=mask)
-        return x + self.dropout(attended)
-
-    def feed_forward(self, x: Array) -> Array:
-        return x + self.dropout(self.narrow(self.widen(self.feed_forward_norm(x))))
+def _extend(
+    block: TransformerBlock, x: Array, past: Any, origins: Array, position: Array
+) -> tuple[Array, Any]:
+    """Self-attention for the newest token of each hypothesis, ``[batch, beam, features]``."""
+    attention, normalized = block.attention, block.attention_norm(x)
+    past = tuple(
+        jax.lax.dynamic_update_index_in_dim(old, new.astype(old.dtype), position, 2)
+        for old, new in zip(past, attention.project(normalized), strict=True)
+    )
+    query = attention.query(normalized).reshape(*x.shape[:2], attention.heads, attention.depth)
+    lengths = jnp.full(x.shape[0], jnp.minimum(position + 1, origins.shape[2]), jnp.int32)
+    return x + attention.out(beams.attend(query, *past, origins, lengths).reshape(x.shape)), past
