@@ -145,6 +145,7 @@ from functional_nn.ops.spatial._pooling import (
     max_pool1d,
     max_pool2d,
 )
+from functional_nn.ops.spatial._resize import resize
 
 __all__ = [
     "PrincipalComponents",
@@ -262,6 +263,7 @@ __all__ = [
     "relu",
     "relu_grad",
     "reshape",
+    "resize",
     "reverse",
     "right_shift",
     "rnn",

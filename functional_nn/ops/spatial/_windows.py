@@ -89,4 +89,14 @@ def as_plane(axes: Sequence[Axis]) -> Windows:
 
 
 def spatial_layout(rank: int) -> str:
-    return "[batch, length, channels]" if rank == 1 else "[batch, height, width, channels]"
+    names = ("length", "height, width", "depth, height, width")[rank - 1]
+    return f"[batch, {names}, channels]"
+
+
+def check_spatial(op: str, x: Array) -> None:
+    """``x`` must be a batch of signals, images or volumes, none of them empty."""
+    if x.ndim not in (3, 4, 5) or 0 in x.shape[1:-1]:
+        raise ValueError(
+            f"{op}: x has shape {x.shape}, but needs [batch, *spatial, channels], with one to "
+            "three spatial axes and at least one position."
+        )

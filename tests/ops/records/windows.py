@@ -54,6 +54,18 @@ def masked_max_pool(x, mask, window):
     return np.where(np.isinf(y.max(-1)), 0, y.max(-1))
 
 
+def resize(x, size, method="linear", align_corners=False):
+    for axis, new in enumerate(size, 1):
+        old = x.shape[axis]
+        at = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new
+        if method == "nearest":
+            x = x.take(at.astype(int), axis)
+        else:
+            along = partial(np.interp, at if align_corners else at - 0.5, np.arange(old))
+            x = np.apply_along_axis(along, axis, x)
+    return x
+
+
 LINE, IMAGE = normal(2, 7, 2), normal(2, 5, 4, 2)
 FLAT = Rejects(Sample(normal(3, 2), 2), ValueError, r"\(3, 2\)")
 
@@ -135,5 +147,19 @@ CASES = [
         masked_max_pool,
         samples=[Sample(LINE, booleans(2, 7), 3)],
         errors=[Rejects(Sample(LINE, booleans(2, 6), 3), ValueError, r"\(2, 6\)")],
+    ),
+    OpCase(
+        ops.resize,
+        resize,
+        samples=[
+            Sample(IMAGE, (3, 9)),
+            Sample(LINE, (16,), method="nearest"),
+            Sample(normal(1, 2, 3, 2, 2), (3, 2, 4), align_corners=True),
+        ],
+        errors=[
+            FLAT,
+            Rejects(Sample(IMAGE, (2, 8, 8, 2)), ValueError, "size"),
+            Rejects(Sample(IMAGE, (8, 8), method="cubic"), ValueError, "cubic"),
+        ],
     ),
 ]
