@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,17 +19,14 @@ from fnn_kernels.compiler.program import Buffer, Kernel, Program
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
-_interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
+_interpreting = jax.make_user_context(False)  # Part of every jit's cache key.
 
 
 @contextlib.contextmanager
 def interpreted() -> Iterator[None]:
-    """Makes every ``cpu_call`` traced inside run on Pallas's interpreter."""
-    token = _interpreting.set(True)
-    try:
+    """Makes every ``cpu_call`` inside run on Pallas's interpreter."""
+    with _interpreting(True):
         yield
-    finally:
-        _interpreting.reset(token)
 
 
 def cpu_call(
@@ -72,7 +68,7 @@ def cpu_call(
             tuple(sorted((list(given).index(source), result) for source, result in aliases)),
             current_cpu(),
         )
-        if interpret or _interpreting.get():
+        if interpret or _interpreting.value:
             outputs = description.as_pallas_call(interpret=True)(*given.values())
         else:
             outputs = cpu_call_p.bind(

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import NamedTuple
+
+import jax
 
 from fnn_kernels.compiler.runtime import codegen
 
@@ -47,22 +48,19 @@ TILE_SETS = {
     ),
 }
 
-_override: ContextVar[Cpu | None] = ContextVar("cpu", default=None)
+_override = jax.make_user_context(None)  # Part of every jit's cache key.
 
 
 def current_cpu() -> Cpu:
     """The description that kernels are being built for: by default, this machine's."""
-    return _override.get() or _host_cpu()
+    return _override.value or _host_cpu()
 
 
 @contextlib.contextmanager
 def use_cpu(cpu: Cpu) -> Iterator[None]:
     """Builds kernels with another description's tiles. They still run on this machine."""
-    token = _override.set(cpu)
-    try:
+    with _override(None if cpu == _host_cpu() else cpu):  # The default keeps JAX's caches warm.
         yield
-    finally:
-        _override.reset(token)
 
 
 @functools.cache

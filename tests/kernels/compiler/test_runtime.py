@@ -5,8 +5,10 @@ import gc
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,7 +20,7 @@ import numpy as np
 import pytest
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import floats
-from fnn_kernels.compiler import TILE_SETS, cpu_call, prefetch, use_cpu
+from fnn_kernels.compiler import TILE_SETS, cpu_call, current_cpu, interpreted, prefetch, use_cpu
 from fnn_kernels.compiler.program import Program
 from fnn_kernels.compiler.runtime import background, cache, codegen, ffi_header
 from fnn_kernels.reductions import sums
@@ -121,6 +123,45 @@ def test_compiling_resumes_after_an_interruption(tmp_path, monkeypatch):
     with interrupted, pytest.raises(KeyboardInterrupt):
         scaled(2468)(x)
     assert (scaled(2468)(x) == 2468).all()
+
+
+def test_ctrl_c_while_a_call_waits_for_its_code_is_an_interrupt(tmp_path, monkeypatch):
+    x, compile_object = np.ones((16, 8), np.float32), codegen.compile_object
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    assert (scaled(1357)(x) == 1357).all()  # Whatever a first kernel sets up is now there.
+    calling = threading.Event()
+
+    def interrupted(text):
+        calling.wait(60)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return compile_object(text)
+
+    monkeypatch.setattr(codegen, "compile_object", interrupted)
+    call = jax.jit(scaled(1358)).lower(x).compile()
+    with pytest.raises(KeyboardInterrupt):
+        calling.set()
+        call(x).block_until_ready()
+        time.sleep(60)  # An interrupt that was lost ends here, and fails the test.
+    assert (call(x) == 1358).all()
+
+
+def test_a_warm_call_follows_the_settings_around_it():
+    def kernel(y_ref):
+        y_ref[0] = current_cpu().lanes
+
+    @jax.jit
+    def lanes():
+        return cpu_call(kernel, jax.ShapeDtypeStruct((1,), np.int32))()[0]
+
+    other = TILE_SETS["avx2" if current_cpu().lanes != 8 else "neon"]
+    for _ in range(2):
+        with use_cpu(other):
+            assert lanes() == other.lanes
+        assert lanes() == current_cpu().lanes
+        with interpreted():
+            assert "fnn_kernel" not in lanes.lower().as_text()
+        assert "fnn_kernel" in lanes.lower().as_text()
 
 
 def test_only_the_package_s_own_kernels_skip_tracing():

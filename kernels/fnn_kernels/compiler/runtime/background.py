@@ -1,7 +1,8 @@
 """Generates machine code on another thread, while Python traces the next kernel.
 
 XLA wants a handler's address before there is any code. It gets a stub, which calls through a slot
-that the thread fills in, and waits first if that is still empty.
+that the thread fills in, and waits first if that is still empty. The wait runs no Python, which
+would take a pending Ctrl-C and lose it.
 """
 
 import ctypes
@@ -14,11 +15,13 @@ from typing import Any
 from llvmlite import ir
 
 from fnn_kernels.compiler.runtime import pool
-from fnn_kernels.compiler.runtime.builder import I64, NULL, PTR, VOID, Builder
+from fnn_kernels.compiler.runtime.builder import I32, I64, NULL, PTR, VOID, Builder
 
 _BANK_STUBS = 64
 # The thread takes the interpreter's lock some forty times a kernel, at 5 ms each by default.
 _SWITCH_SECONDS = 1e-4
+_POLL_MICROSECONDS = 100
+_FAILED = 1  # In a slot, in place of an address.
 
 _turn = threading.Lock()
 _threads: dict[int, threading.Thread] = {}  # By the address of their slots.
@@ -40,34 +43,27 @@ def handler(build: Callable[[], int]) -> int:
 
 def _fill(slot: int, build: Callable[[], int]) -> None:
     with _turn:
-        usual = sys.getswitchinterval()
+        usual, address = sys.getswitchinterval(), _FAILED
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
-            ctypes.c_void_p.from_address(slot).value = build()
+            address = build()
         finally:
+            ctypes.c_void_p.from_address(slot).value = address or _FAILED
             sys.setswitchinterval(usual)
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-def _wait(slot: int) -> None:
-    _threads[slot].join()
 
 
 def _new_stubs() -> Iterator[tuple[Any, Any]]:
     """A bank of stubs, each with its slot."""
     name, addresses = f"fnn_stubs_{next(_banks)}", (ctypes.c_void_p * (2 * _BANK_STUBS))()
-    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, type(_wait))
-    start(pool.link(_bank(name), name))(addresses, _wait)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool.link(_bank(name), name))(addresses)
     return zip(addresses[::2], addresses[1::2], strict=True)
 
 
 def _bank(name: str) -> ir.Module:
-    """``name(addresses, wait)`` lists each stub and its slot."""
+    """``name(addresses)`` lists each stub and its slot."""
     module = ir.Module()
-    wait = pool.define_variable(module, "wait", PTR)
-    _define_forward(module, wait)
-    listing = Builder(module, name, VOID, [PTR, PTR], public=True)
-    listing.store(listing.args[1], wait)
+    _define_forward(module)
+    listing = Builder(module, name, VOID, [PTR], public=True)
     for i in range(_BANK_STUBS):
         slot = pool.define_variable(module, f"slot_{i}", PTR)
         b = Builder(module, f"stub_{i}", PTR, [PTR], public=False)
@@ -80,12 +76,15 @@ def _bank(name: str) -> ir.Module:
     return module
 
 
-def _define_forward(module: ir.Module, wait: ir.GlobalVariable) -> None:
+def _define_forward(module: ir.Module) -> None:
     b = Builder(module, "forward", PTR, [PTR, PTR], public=False)
     b.function.attributes.add("noinline")
     frame, slot = b.args
     pool.answer_metadata_query(b, frame)
-    with b.if_then(b.icmp_unsigned("==", b.load_atomic(slot, "acquire", 8, typ=PTR), NULL)):
-        b.invoke_pointer(wait, VOID, slot)
-        pool.fail_if_null(b, frame, b.read(slot), "INTERNAL", "could not be compiled")
+    with b.forever() as (_, after):
+        address = b.load_atomic(slot, "acquire", 8, typ=I64)
+        b.leave_if(b.icmp_unsigned("!=", address, I64(0)), after)
+        b.invoke("usleep", I32, I32(_POLL_MICROSECONDS))
+    code = b.select(b.icmp_unsigned("==", address, I64(_FAILED)), NULL, b.read(slot))
+    pool.fail_if_null(b, frame, code, "INTERNAL", "could not be compiled")
     b.ret(b.invoke_pointer(slot, PTR, frame))
