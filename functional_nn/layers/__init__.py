@@ -5,7 +5,7 @@ from functional_nn.layers._convolution import Conv1d, Conv2d, ConvTranspose1d, C
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
 from functional_nn.layers._embedding import Embedding
-from functional_nn.layers._normalization import BatchNorm, LayerNorm
+from functional_nn.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from functional_nn.layers._recurrent import GRU, LSTM, RNN
 
 __all__ = [
@@ -20,6 +20,8 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "GroupNorm",
     "LayerNorm",
     "MultiHeadAttention",
+    "RMSNorm",
 ]

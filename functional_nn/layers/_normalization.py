@@ -1,6 +1,7 @@
 """Normalisation layers."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,35 @@ from jax.typing import DTypeLike
 
 from functional_nn import ops
 from functional_nn.layers._arguments import check_rngs, optional
+from functional_nn.ops.core._checks import as_operand
+from functional_nn.ops.normalization._group_norm import check_groups
 from functional_nn.ops.pointwise._named_activations import activation_function
 
 _ONES = nnx.initializers.ones_init()
 
 
+def _in_dtype(y: Array, dtype: DTypeLike | None) -> Array:
+    return y if dtype is None else y.astype(dtype)
+
+
+def _at_least(layer: nnx.Module, x: Any, dtype: DTypeLike | None) -> Array:
+    """``x``, widened if the result is to be wider. Only the result is ever rounded."""
+    if dtype is None:
+        return x
+    x = as_operand(type(layer).__name__, x)
+    return x.astype(jnp.promote_types(x.dtype, dtype))
+
+
 class LayerNorm(nnx.Module):
     """``ops.layer_norm`` with a scale that starts at one and a bias that starts at zero.
+
+    Args:
+        features: The size of the last axis.
+        eps: Added to the variance.
+        use_bias: Whether there is a bias.
+        dtype: The result's dtype; by default, the input's. Statistics are at least float32.
+        param_dtype: The dtype of the scale and bias.
+        rngs: Unused, since nothing is drawn.
 
     Example:
         >>> LayerNorm(2, eps=0.0)(jnp.array([1.0, 3.0])).tolist()
@@ -30,15 +53,93 @@ class LayerNorm(nnx.Module):
         *,
         eps: float = 1e-5,
         use_bias: bool = True,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.eps = eps
+        self.eps, self.dtype = eps, dtype
         self.scale = nnx.Param(jnp.ones(features, param_dtype))
         self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
 
+    def __call__(self, x: Array, residual: Array | None = None) -> Array:
+        """Normalises ``x``, or ``x + residual``."""
+        x, bias = _at_least(self, x, self.dtype), optional(self.bias)
+        y = ops.layer_norm(x, self.scale[...], bias, eps=self.eps, residual=residual)
+        return _in_dtype(y, self.dtype)
+
+
+class RMSNorm(nnx.Module):
+    """``ops.rms_norm`` with a scale that starts at one. The arguments are ``LayerNorm``'s.
+
+    Example:
+        >>> RMSNorm(2, eps=0.0)(jnp.array([2.0, -2.0])).tolist()
+        [1.0, -1.0]
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        eps: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.eps, self.dtype = eps, dtype
+        self.scale = nnx.Param(jnp.ones(features, param_dtype))
+
     def __call__(self, x: Array) -> Array:
-        return ops.layer_norm(x, self.scale[...], optional(self.bias), eps=self.eps)
+        y = ops.rms_norm(_at_least(self, x, self.dtype), self.scale[...], eps=self.eps)
+        return _in_dtype(y, self.dtype)
+
+
+class GroupNorm(nnx.Module):
+    """``ops.group_norm`` with a scale that starts at one and a bias that starts at zero.
+
+    Args:
+        features: The number of channels, on the last axis.
+        groups: Into how many groups they fall. ``groups=features`` is instance normalisation.
+        activation: A name such as ``"silu"``, or ``None``. It follows the residual sum.
+        eps: Added to the variance.
+        use_bias: Whether there is a bias.
+        dtype: The result's dtype; by default, the input's. Statistics are at least float32.
+        param_dtype: The dtype of the scale and bias.
+        rngs: Unused, since nothing is drawn.
+
+    Example:
+        >>> GroupNorm(4, groups=2, eps=0.0)(jnp.array([[1.0, 3.0, 8.0, 4.0]])).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
+    """
+
+    def __init__(
+        self,
+        features: int,
+        groups: int = 32,
+        *,
+        activation: str | None = None,
+        eps: float = 1e-5,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        check_groups("GroupNorm", groups, features)
+        activation_function("GroupNorm", activation)
+        self.groups, self.activation, self.eps, self.dtype = groups, activation, eps, dtype
+        self.scale = nnx.Param(jnp.ones(features, param_dtype))
+        self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
+
+    def __call__(self, x: Array, residual: Array | None = None) -> Array:
+        y = ops.group_norm(
+            _at_least(self, x, self.dtype),
+            self.scale[...],
+            optional(self.bias),
+            groups=self.groups,
+            eps=self.eps,
+            activation=self.activation,
+            residual=residual,
+        )
+        return _in_dtype(y, self.dtype)
 
 
 @jax.jit
@@ -59,6 +160,7 @@ class BatchNorm(nnx.Module):
         eps: Added to the variance.
         scale_init: Initialises the scale. Zeros make a residual block start as the identity.
         axis_name: The ``shard_map`` or ``vmap`` axes that the batch is spread over.
+        dtype: The result's dtype; by default, the input's. Statistics are at least float32.
         param_dtype: The dtype of the scale and bias.
         rngs: The source of the initial scale.
 
@@ -77,6 +179,7 @@ class BatchNorm(nnx.Module):
         eps: float = 1e-5,
         scale_init: Initializer = _ONES,
         axis_name: Hashable | None = None,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
@@ -85,7 +188,7 @@ class BatchNorm(nnx.Module):
         check_rngs(self, rngs)
         activation_function("BatchNorm", activation)
         self.activation, self.momentum, self.eps = activation, momentum, eps
-        self.axis_name = axis_name
+        self.axis_name, self.dtype = axis_name, dtype
         self.use_running_average = False
         self.scale = nnx.Param(scale_init(rngs.params(), (features,), param_dtype))
         self.bias = nnx.Param(jnp.zeros(features, param_dtype))
@@ -95,7 +198,7 @@ class BatchNorm(nnx.Module):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         running = self.mean[...], self.var[...]
         y, statistics = ops.batch_norm(
-            x,
+            _at_least(self, x, self.dtype),
             self.scale[...],
             self.bias[...],
             statistics=running if self.use_running_average else None,
@@ -108,7 +211,7 @@ class BatchNorm(nnx.Module):
             mean, variance = _blend(running, statistics, 1 - self.momentum)
             self.mean.set_value(mean)
             self.var.set_value(variance)
-        return y
+        return _in_dtype(y, self.dtype)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets ``nnx.view`` switch the mode."""

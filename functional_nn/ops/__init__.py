@@ -46,7 +46,8 @@ from functional_nn.ops.megengine._conversion import Quantized, cast, dequantize,
 from functional_nn.ops.megengine._modes import elemwise, reduce
 from functional_nn.ops.megengine._update import add_update
 from functional_nn.ops.normalization._batch_norm import batch_norm
-from functional_nn.ops.normalization._layer_norm import layer_norm, stdnorm
+from functional_nn.ops.normalization._group_norm import group_norm
+from functional_nn.ops.normalization._layer_norm import layer_norm, rms_norm, stdnorm
 from functional_nn.ops.normalization._softmax import log_softmax, softmax
 from functional_nn.ops.pointwise._activations import (
     abs_grad,
@@ -212,6 +213,7 @@ __all__ = [
     "gelu_grad",
     "gemm",
     "global_avg_pool",
+    "group_norm",
     "gru",
     "gru_cell",
     "hard_swish",
@@ -266,6 +268,7 @@ __all__ = [
     "resize",
     "reverse",
     "right_shift",
+    "rms_norm",
     "rnn",
     "round",
     "rounding_multiply_high",

@@ -8,7 +8,7 @@ from fnn_kernels.blocks.precision import wide
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.normalization import layer_norm as kernels
 from fnn_kernels.normalization import stdnorm as stdnorm_kernels
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, check_broadcasts_to
@@ -19,13 +19,14 @@ from functional_nn.ops.core._rowwise import rowwise
 from functional_nn.ops.pointwise._arithmetic import add, multiply
 
 
-@compiled
+@partial(compiled, traced=("residual",))
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
     eps: float = 1e-5,
+    residual: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """Normalise the last axis: ``scale * z + bias``, where ``z = (x - mean) / sqrt(var + eps)``.
@@ -39,6 +40,7 @@ def layer_norm(
         scale: A scalar, ``[features]``, or anything else that broadcasts to ``x``.
         bias: Likewise.
         eps: Added to the variance.
+        residual: An array shaped like ``x``, added to it first, as in a post-norm Transformer.
         implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
@@ -50,6 +52,7 @@ def layer_norm(
     """
     x = as_features("layer_norm", x)
     check_eps("layer_norm", eps)
+    x = x if residual is None else add(x, residual)
     features = x.shape[-1:]
     ones, zeros = jnp.ones(features, x.dtype), jnp.zeros(features, x.dtype)
     scale = ones if scale is None else as_floating("layer_norm", scale, "scale")
@@ -88,6 +91,39 @@ def _layer_norm_bwd(
 
 
 _layer_norm.defvjp(_layer_norm_fwd, _layer_norm_bwd)
+
+
+@compiled
+def rms_norm(x: ArrayLike, scale: ArrayLike | None = None, *, eps: float = 1e-6) -> Array:
+    """Scale the last axis to a root mean square of 1: ``scale * x / sqrt(mean(x**2) + eps)``.
+
+    Example:
+        >>> rms_norm(jnp.array([2.0, -2.0]), eps=0.0).tolist()
+        [1.0, -1.0]
+    """
+    x = as_features("rms_norm", x)
+    check_eps("rms_norm", eps)
+    scale = jnp.ones((), x.dtype) if scale is None else as_floating("rms_norm", scale, "scale")
+    check_broadcasts_to("rms_norm", scale, x.shape, "scale")
+    return multiply(_rms_norm(eps, wide(x)), scale).astype(x.dtype)
+
+
+@partial(differentiable, static=(0,))
+def _rms_norm(eps: float, x: Array) -> Array:
+    return _rms_norm_fwd(eps, x)[0]
+
+
+def _rms_norm_fwd(eps: float, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    gain = lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    return x * gain, (x * gain, gain)
+
+
+def _rms_norm_bwd(eps: float, residuals: tuple[Array, Array], dz: Array) -> tuple[Array]:
+    z, gain = residuals
+    return ((dz - z * (dz * z).mean(-1, keepdims=True)) * gain,)
+
+
+_rms_norm.defvjp(_rms_norm_fwd, _rms_norm_bwd)
 
 
 @compiled
