@@ -1,5 +1,7 @@
 """Multi-head attention."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +14,8 @@ from functional_nn.layers._arguments import check_rngs
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
 from functional_nn.ops.core._checks import as_indices, check_rank, in_range, nan_unless
+from functional_nn.ops.core._precision import PrecisionLike
+from functional_nn.ops.sequence._attention import Window, as_reach
 
 KeysAndValues = tuple[Array, Array]
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -26,11 +30,16 @@ class MultiHeadAttention(nnx.Module):
     Args:
         features: The size of the last axis of inputs and outputs.
         heads: The number of heads, which must divide ``features``.
+        key_heads: The number of heads of keys and values, which must divide ``heads``. Fewer make
+            the cache smaller. By default, ``heads``.
+        rotary_base: With a number, such as 10000, queries and keys pass through ``ops.rotary``.
+        window: How many keys before and after its own place a query sees, as in the operator.
         dropout: The rate at which attention weights are dropped in training.
         use_bias: Whether the four projections have biases.
         kernel_init: Initialises their kernels.
         dtype: The dtype to compute in; by default that of the input and parameters together.
         param_dtype: The dtype of the parameters.
+        precision: That of attention's own two products, as in the operator.
         rngs: The source of the initial weights and of dropout.
 
     Example:
@@ -44,28 +53,44 @@ class MultiHeadAttention(nnx.Module):
         features: int,
         heads: int,
         *,
+        key_heads: int | None = None,
+        rotary_base: float | None = None,
+        window: Window = None,
         dropout: float = 0.0,
         use_bias: bool = True,
         kernel_init: Initializer = _LECUN_NORMAL,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         rngs: nnx.Rngs,
     ) -> None:
         if heads < 1 or features % heads:
             raise ValueError(f"MultiHeadAttention: heads={heads} must divide features={features}.")
+        key_heads = heads if key_heads is None else key_heads
+        if key_heads < 1 or heads % key_heads:
+            raise ValueError(
+                f"MultiHeadAttention: key_heads={key_heads} must divide heads={heads}."
+            )
+        if rotary_base is not None and features // heads % 2:
+            raise ValueError(
+                f"MultiHeadAttention: rotary positions need heads of an even depth, but "
+                f"features={features} and heads={heads} give {features // heads}."
+            )
+        as_reach("MultiHeadAttention", False, window)
         check_rngs(self, rngs)
-        self.heads, self.depth = heads, features // heads
+        self.heads, self.key_heads, self.depth = heads, key_heads, features // heads
+        self.rotary_base, self.window, self.precision = rotary_base, window, precision
         self.query, self.key, self.value, self.out = (
             Dense(
                 features,
-                features,
+                count * self.depth,
                 use_bias=use_bias,
                 kernel_init=kernel_init,
                 dtype=dtype,
                 param_dtype=param_dtype,
                 rngs=rngs,
             )
-            for _ in range(4)
+            for count in (heads, key_heads, key_heads, heads)
         )
         self.dropout = Dropout(dropout, rngs=rngs)
 
@@ -74,67 +99,90 @@ class MultiHeadAttention(nnx.Module):
         x: Array,
         context: Array | None = None,
         *,
+        bias: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         causal: bool = False,
+        segments: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
     ) -> Array:
         """Attend from ``x``, ``[batch, queries, features]``, to ``context``, or else to itself.
 
-        ``mask`` broadcasts to ``[batch, heads, queries, keys]``, and is true for what is seen.
+        ``bias``, ``mask``, ``causal`` and ``segments`` are those of the operator. ``positions``
+        are the rotary positions of ``x``; those of a ``context`` count from 0.
         """
-        source = self.project(x if context is None else context)
-        return self.attend(x, source, mask=mask, causal=causal)
+        source = self.project(x, positions) if context is None else self.project(context)
+        return self.attend(
+            x, source, bias=bias, mask=mask, causal=causal, segments=segments, positions=positions
+        )
 
-    def project(self, context: Array) -> KeysAndValues:
-        """The keys and values of ``context``, each ``[batch, time, heads, depth]``."""
-        return self._split(self.key(context)), self._split(self.value(context))
+    def project(self, context: Array, positions: ArrayLike | None = None) -> KeysAndValues:
+        """The keys and values of ``context``, each ``[batch, time, key_heads, depth]``."""
+        keys, values = self._split(self.key(context)), self._split(self.value(context))
+        return self._placed(keys, positions), values
 
     def attend(
         self,
         x: Array,
         source: KeysAndValues,
         *,
+        bias: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         causal: bool = False,
+        segments: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
     ) -> Array:
         """Attend from ``x`` to keys and values that ``project`` has made."""
-        active = self.dropout.active
-        y = ops.dot_product_attention(
-            self._split(self.query(x)),
-            *source,
-            mask=mask,
-            causal=causal,
-            dropout_rate=self.dropout.rate if active else 0.0,
-            dropout_key=self.dropout.rngs() if active else None,
-        )
-        return self.out(y.reshape(*y.shape[:2], self.heads * self.depth))
+        rules = {"mask": mask, "causal": causal, "window": self.window, "segments": segments}
+        return self._attend(x, source, positions, bias=bias, **rules)
 
     def empty_cache(self, batch: int, max_length: int) -> KeysAndValues:
         """Room for the keys and values of ``max_length`` steps."""
-        shape, dtype = (batch, max_length, self.heads, self.depth), self.key.dtype
+        shape, dtype = (batch, max_length, self.key_heads, self.depth), self.key.dtype
         dtype = self.key.kernel.dtype if dtype is None else dtype
         return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
 
     def step(
-        self, x: Array, cache: KeysAndValues, position: ArrayLike
+        self, x: Array, cache: KeysAndValues, position: ArrayLike, *, bias: ArrayLike | None = None
     ) -> tuple[Array, KeysAndValues]:
         """Causal self-attention for ``x``, ``[batch, steps, features]``, from ``position``.
 
         Returns their output and the new cache. Steps that overrun the cache are an error, or give
-        NaN if ``position`` is traced.
+        NaN if ``position`` is traced. ``bias`` broadcasts to ``[batch, heads, steps, max_length]``.
         """
-        new = self.project(x)
+        check_rank("MultiHeadAttention", x, 3, "the input", "[batch, time, features]")
         steps, room = x.shape[1], cache[0].shape[1]
         position = as_indices("MultiHeadAttention.step", position, room - steps + 1, "position")
+        places = position + jnp.arange(steps)
         cache = jax.tree.map(
             lambda old, part: lax.dynamic_update_slice_in_dim(
                 old, part.astype(old.dtype), position, 1
             ),
             tuple(cache),
-            new,
+            self.project(x, places),
         )
-        y = self.attend(x, cache, mask=jnp.arange(room) <= position + jnp.arange(steps)[:, None])
+        behind = places[:, None] - jnp.arange(room)[None]
+        before, _ = as_reach("MultiHeadAttention", True, self.window)
+        mask = (behind >= 0) & (behind <= (room if before is None else before))
+        y = self._attend(x, cache, places, bias=bias, mask=mask)
         return nan_unless(in_range(position, room - steps + 1), y), cache
+
+    def _attend(
+        self, x: Array, source: KeysAndValues, positions: ArrayLike | None, **options: Any
+    ) -> Array:
+        active = self.dropout.active
+        y = ops.dot_product_attention(
+            self._placed(self._split(self.query(x)), positions),
+            *source,
+            dropout_rate=self.dropout.rate if active else 0.0,
+            dropout_key=self.dropout.rngs() if active else None,
+            precision=self.precision,
+            **options,
+        )
+        return self.out(y.reshape(*y.shape[:2], self.heads * self.depth))
+
+    def _placed(self, x: Array, positions: ArrayLike | None) -> Array:
+        return x if self.rotary_base is None else ops.rotary(x, positions, base=self.rotary_base)
 
     def _split(self, x: Array) -> Array:
         check_rank("MultiHeadAttention", x, 3, "the input", "[batch, time, features]")
-        return x.reshape(*x.shape[:2], self.heads, self.depth)
+        return x.reshape(*x.shape[:2], x.shape[2] // self.depth, self.depth)

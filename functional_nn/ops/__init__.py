@@ -132,6 +132,7 @@ from functional_nn.ops.sequence._attention import (
 )
 from functional_nn.ops.sequence._cells import gru_cell, lstm_cell, lstm_output
 from functional_nn.ops.sequence._recurrent import gru, lstm, rnn
+from functional_nn.ops.sequence._rotary import rotary
 from functional_nn.ops.spatial._convolution import (
     conv1d,
     conv2d,
@@ -270,6 +271,7 @@ __all__ = [
     "right_shift",
     "rms_norm",
     "rnn",
+    "rotary",
     "round",
     "rounding_multiply_high",
     "sample_normal",

@@ -45,8 +45,10 @@ def test_tied_embedding():
     assert_allclose(layer.attend(layer(np.array([4, 0]))), table[[4, 0]] @ table.T, atol=1e-6)
 
 
-def test_cached_decoding_equals_causal_attention():
-    layer, x = layers.MultiHeadAttention(8, 2, dropout=0.5, rngs=nnx.Rngs(0)), normal(2, 4, 8)
+@pytest.mark.parametrize("options", [{}, {"key_heads": 1, "rotary_base": 100, "window": 1}])
+def test_cached_decoding_equals_causal_attention(options):
+    layer = layers.MultiHeadAttention(8, 2, dropout=0.5, **options, rngs=nnx.Rngs(0))
+    x = normal(2, 4, 8)
     noisy = layer(x, causal=True)
     layer.eval()
     step = jax.jit(layer.step)

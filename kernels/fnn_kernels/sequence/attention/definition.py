@@ -1,68 +1,133 @@
 """Attention in plain JAX."""
 
+import functools
 import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from fnn_kernels.blocks.precision import wide
-from fnn_kernels.normalization.softmax import (
-    logits_cotangent,
-    masked_logits,
-    peak_and_total,
-    probabilities,
-)
+from fnn_kernels.blocks.precision import Precision, wide
 from fnn_kernels.pointwise.dropout import dropout
 
+# How many keys before and after its own place a query may see. `None` sets no limit.
+Reach = tuple[int | None, int | None]
 
-def rows_in_use(mask: Array) -> tuple[Array, Array]:
-    """Which queries see a key, and which keys are seen: ``[batch, heads or 1, time or 1]``.
 
-    The others are cleared, because a weight of 0 would not hide a NaN from the matrix products.
+class Operands(NamedTuple):
+    """Attention's arrays, or a kernel's refs to them. All but the first three may be ``None``.
+
+    Attributes:
+        query: ``[batch, queries, heads, depth]``.
+        key: ``[batch, keys, key_heads, depth]``. Consecutive heads of the query share a key head.
+        value: ``[batch, keys, key_heads, value_depth]``.
+        mask: int32, ``[batch, heads or 1, queries or 1, keys]``.
+        segments: int32, ``[batch, time]``. A query sees only the keys of its own segment.
+        bias: ``[batch, heads or 1, queries or 1, keys]``.
+        shared_bias: A bias with a batch of 1, which all examples share.
+        starts: With ``words`` and ``gain``, dropout for ``[batch, heads, queries, keys]`` weights.
     """
-    return (mask != 0).any(3), (mask != 0).any(2)
+
+    query: Any
+    key: Any
+    value: Any
+    mask: Any = None
+    segments: Any = None
+    bias: Any = None
+    shared_bias: Any = None
+    starts: Any = None
+    words: Any = None
+    gain: Any = None
+
+    @classmethod
+    def split(cls, arrays: tuple[Any, ...]) -> tuple["Operands", tuple[Any, ...]]:
+        """The operands at the start of ``arrays``, and what follows them."""
+        return cls(*arrays[: len(cls._fields)]), arrays[len(cls._fields) :]
+
+    @property
+    def either_bias(self) -> Any:
+        return self.shared_bias if self.bias is None else self.bias
+
+    @property
+    def group(self) -> int:
+        """How many heads of the query share a head of the key."""
+        return self.query.shape[2] // max(self.key.shape[2], 1)
 
 
-def _scores(
-    query: Array, key: Array, value: Array, mask: Array | None, scale: float, causal: bool
-) -> tuple[Array, Array, Array, Array]:
-    q, k, v = wide(query), wide(key), wide(value)
-    if mask is not None:
-        sees, seen = (used.swapaxes(1, 2)[..., None] for used in rows_in_use(mask))
-        q, k, v = jnp.where(sees, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
-    scores = masked_logits(scale * jnp.einsum("bqhd,bkhd->bhqk", q, k), mask)
-    if causal:
-        scores = masked_logits(scores, jnp.tri(q.shape[1], k.shape[1], dtype=bool))
-    return q, k, v, scores
+def visible(x: Operands, reach: Reach) -> Array | None:
+    """What each query may see, ``[batch or 1, heads or 1, queries or 1, keys]``, if not all."""
+    shape = 1, 1, x.query.shape[1], x.key.shape[1]
+    ahead = lax.broadcasted_iota(jnp.int32, shape, 3) - lax.broadcasted_iota(jnp.int32, shape, 2)
+    limits = zip((-1, 1), reach, strict=True)
+    rules = [sign * ahead <= most for sign, most in limits if most is not None]
+    if x.mask is not None:
+        rules.append(x.mask != 0)
+    if x.segments is not None:
+        rules.append(x.segments[:, None, :, None] == x.segments[:, None, None, :])
+    return functools.reduce(jnp.logical_and, rules) if rules else None
 
 
-def _dropped(weights: Array, drop: tuple) -> Array:
-    if drop[0] is None:
+def finite_peak(peak: Array) -> Array:
+    """What a softmax subtracts from its scores: their maximum, or 0 if that is ``-inf``."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def at_least_one_term(total: Array) -> Array:
+    """A softmax's denominator, made safe for a query that sees nothing."""
+    return jnp.where(total == 0, 1, total)
+
+
+def _einsum(precision: Precision) -> Any:
+    return functools.partial(jnp.einsum, precision="highest" if precision == "highest" else None)
+
+
+def _softmax(x: Operands, scale: float, reach: Reach, precision: Precision) -> tuple[Array, ...]:
+    """The query, key and value with a head for each of the query's; the weights, peak and total."""
+    q, k, v = wide(x.query), wide(x.key), wide(x.value)
+    if x.group != 1:
+        k, v = jnp.repeat(k, x.group, 2), jnp.repeat(v, x.group, 2)
+    seen = visible(x, reach)
+    if seen is not None:  # A weight of 0 would not hide an unused row's NaN from the products.
+        asks, answers = (seen.any(axis).swapaxes(1, 2)[..., None] for axis in (3, 2))
+        q, k, v = jnp.where(asks, q, 0), jnp.where(answers, k, 0), jnp.where(answers, v, 0)
+    scores = scale * _einsum(precision)("bqhd,bkhd->bhqk", q, k)
+    scores = scores if x.either_bias is None else scores + x.either_bias.astype(scores.dtype)
+    scores = scores if seen is None else jnp.where(seen, scores, -jnp.inf)
+    peak = finite_peak(lax.stop_gradient(scores.max(3, keepdims=True, initial=-jnp.inf)))
+    terms = jnp.exp(scores - peak)
+    total = at_least_one_term(terms.sum(3, keepdims=True))
+    return q, k, v, terms / total, peak[..., 0], total[..., 0]
+
+
+def _dropped(x: Operands, weights: Array) -> Array:
+    if x.starts is None:
         return weights
     rows = weights.reshape(weights.shape[0], math.prod(weights.shape[1:]))
-    return dropout.definition(rows, *drop).reshape(weights.shape)
+    return dropout.definition(rows, x.starts, x.words, x.gain).reshape(weights.shape)
 
 
-def output(
-    query: Array, key: Array, value: Array, mask: Array, *drop: Array, scale: float, causal: bool
-) -> tuple[Array, Array, Array]:
-    *_, v, scores = _scores(query, key, value, mask, scale, causal)
-    peak, total = peak_and_total(scores, -1)
-    y = jnp.einsum("bhqk,bkhd->bqhd", _dropped(jnp.exp(scores - peak) / total, drop), v)
-    return y.astype(value.dtype), peak[..., 0], total[..., 0]
+def output(*arrays: Array, scale: float, reach: Reach, precision: Precision) -> tuple[Array, ...]:
+    x = Operands(*arrays)
+    *_, v, weights, peak, total = _softmax(x, scale, reach, precision)
+    y = _einsum(precision)("bhqk,bkhd->bqhd", _dropped(x, weights), v)
+    return y.astype(x.value.dtype), peak, total
 
 
 def gradients(
-    query: Array, key: Array, value: Array, mask: Array, *rest: Array, scale: float, causal: bool
+    *arrays: Array, scale: float, reach: Reach, precision: Precision, of_scores: bool = False
 ) -> tuple[Array, ...]:
-    drop, dy = rest[:3], wide(rest[-1])  # What the output saved only spares the kernel some work.
-    q, k, v, scores = _scores(query, key, value, mask, scale, causal)
-    weights = probabilities(scores, -1)
-    dweights = _dropped(jnp.einsum("bqhd,bkhd->bhqk", dy, v), drop)
-    dscores = scale * logits_cotangent(weights, dweights, -1)
+    x, (*_, dy) = Operands.split(arrays)  # What the output saved only spares the kernel some work.
+    q, k, v, weights, *_ = _softmax(x, scale, reach, precision)
+    einsum, dy = _einsum(precision), wide(dy)
+    dweights = jnp.where(weights == 0, 0, _dropped(x, einsum("bqhd,bkhd->bhqk", dy, v)))
+    dscores = weights * (dweights - (weights * dweights).sum(3, keepdims=True))
+
+    def by_key_head(dx: Array) -> Array:
+        return dx.reshape(*x.key.shape[:3], x.group, dx.shape[3]).sum(3)
+
     results = (
-        jnp.einsum("bhqk,bkhd->bqhd", dscores, k),
-        jnp.einsum("bhqk,bqhd->bkhd", dscores, q),
-        jnp.einsum("bhqk,bqhd->bkhd", _dropped(weights, drop), dy),
+        scale * einsum("bhqk,bkhd->bqhd", dscores, k),
+        scale * by_key_head(einsum("bhqk,bqhd->bkhd", dscores, q)),
+        by_key_head(einsum("bhqk,bqhd->bkhd", _dropped(x, weights), dy)),
     )
-    return tuple(result.astype(value.dtype) for result in results)
+    return *(result.astype(x.value.dtype) for result in results), *[dscores] * of_scores

@@ -15,7 +15,6 @@ from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.normalization.softmax import at_least_one_term
 from fnn_kernels.reductions.sums import column_sums, count_parts
 from fnn_kernels.sequence.attention import few_queries
-from fnn_kernels.sequence.attention.definition import rows_in_use
 from fnn_kernels.sequence.attention.head import Head, Plan, lane_tile, multiply
 
 _PART_QUERIES = 256  # The fewest that repay another copy of the keys and values.
@@ -204,7 +203,7 @@ def _call(
     operands: tuple[Array, ...],
 ) -> list[Array]:
     query, key, value, mask, *rest = operands
-    used = [None, None] if mask is None else [x.astype(jnp.int32) for x in rows_in_use(mask)]
+    used = [None, None] if mask is None else [mask.max(3), mask.max(2)]
     if mask is not None:
         spare = -mask.shape[2] % plan.width if mask.shape[2] > 1 else 0
         mask = jnp.pad(mask.swapaxes(2, 3), [(0, 0)] * 3 + [(0, spare)])
