@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 from benchmarks.timing import race, relative_error
-from functional_nn import accelerate, cli
+from functional_nn import accelerate
 
 
 def flatten(x: jax.Array) -> jax.Array:
@@ -73,7 +73,6 @@ def measure(model: nnx.Module, shape: tuple[int, ...]) -> tuple[dict[str, float]
 
 
 def main() -> None:
-    cli.tune_allocator()
     print("| Network | Batch | Stock (ms) | `accelerate(grad)` | `grad(accelerate)` | Error |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name, (model, shape) in networks(nnx.Rngs(0)).items():

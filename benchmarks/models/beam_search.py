@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from benchmarks.timing import race
 from functional_nn import models
-from functional_nn.cli._process import tune_allocator
 
 START, END = 2, 3
 
@@ -144,7 +143,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     names = parser.parse_args().cases or CASES
-    tune_allocator()
     for name in names:
         ours, theirs = measure(CASES[name]).values()
         print(

@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
 from benchmarks.timing import race
-from functional_nn import cli, freeze, models
+from functional_nn import freeze, models
 
 
 def torch_resnet(
@@ -63,7 +63,6 @@ def onnx_resnet(path: str | Path, images: np.ndarray) -> Callable[[], list[np.nd
 
 
 def main() -> None:
-    cli.tune_allocator()
     path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = models.pretrained_resnet(path)
     leaves, structure = jax.tree.flatten(model)

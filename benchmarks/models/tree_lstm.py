@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from flax import nnx
 
-from functional_nn import cli, training
+from functional_nn import training
 from functional_nn.data import plan_epoch
 
 # The sizes and optimizer of Tai, Socher and Manning (2015).
@@ -106,7 +106,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=12, help="how many to time in PyTorch")
     count = parser.parse_args().batches
-    cli.tune_allocator()
     torch.sparse.check_sparse_tensor_invariants.disable()
     with tempfile.TemporaryDirectory() as folder:
         run = training.train("sst_tree_lstm", SETTINGS, out=folder, quiet=True)

@@ -8,19 +8,15 @@ python -m benchmarks.training --losses [NAME ...]    how far our losses drift fr
 import argparse
 import math
 
-from functional_nn.cli import tune_allocator
+import jax
+import numpy as np
+import torch
+from flax import nnx
+from jax.extend.core import jaxprs_in_params
+from matplotlib.figure import Figure
 
-tune_allocator()  # For all three contestants, and before any of them starts a thread.
-
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-from flax import nnx  # noqa: E402
-from jax.extend.core import jaxprs_in_params  # noqa: E402
-from matplotlib.figure import Figure  # noqa: E402
-
-from benchmarks.timing import geometric_mean, race  # noqa: E402
-from benchmarks.training.workloads import TUNED, UNTUNED, steps  # noqa: E402
+from benchmarks.timing import geometric_mean, race
+from benchmarks.training.workloads import TUNED, UNTUNED, steps
 
 TRACKED_STEPS = 20
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from benchmarks.timing import race
-from functional_nn import cli, data, training
+from functional_nn import data, training
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import initial_model
 from functional_nn.training.engine._loop import Loop
@@ -27,7 +27,6 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--steps", type=int, default=150, help="in each timed stretch")
     options = parser.parse_args()
-    cli.tune_allocator()
 
     # Without validation, which is work of its own rather than overhead.
     settings = [*options.overrides, f"train.steps={options.steps}", "data.validation=0"]

@@ -19,7 +19,6 @@ from flax import nnx
 from benchmarks.training.workloads import ours, stock_flax
 from benchmarks.training.workloads.steps import JaxStep
 from functional_nn import models, optimizers
-from functional_nn.cli import tune_allocator
 
 
 class StockResNet18(nnx.Module):
@@ -38,7 +37,6 @@ class StockResNet18(nnx.Module):
 
 def first_step(stock, batch, size):
     """Seconds to compile, and in all. The weights are made beforehand."""
-    tune_allocator()
     rng, rngs = np.random.default_rng(0), nnx.Rngs(0)
     data = rng.standard_normal((batch, size, size, 3), np.float32), rng.integers(1000, size=batch)
     build = StockResNet18 if stock else lambda rngs: models.ResNet(3, 1000, rngs=rngs)
