@@ -95,8 +95,8 @@ def bert(nn, ids, *, symbols, width, heads, depth):
     x = nn.layer_norm(nn.embed(ids, symbols, width) + nn.weight("table", ids.shape[1], width))
     for _ in range(depth):
         y = nn.attention(*nn.heads(x, [heads] * 3, width // heads, bias=True), mask=mask)
-        x = nn.layer_norm(x + nn.dense(y.reshape(x.shape), width))
-        x = nn.layer_norm(x + nn.feed_forward(x, 4 * width))
+        x = nn.layer_norm(nn.dense(y.reshape(x.shape), width), x)
+        x = nn.layer_norm(nn.feed_forward(x, 4 * width), x)
     return nn.dense(nn.dense(x[:, 0], width, activation="tanh"), CLASSES)
 
 
@@ -139,7 +139,7 @@ def _inverted(first, *widths):
 
 
 TUNED = {
-    "mobilenet": _network(mobilenet, 32, 64, 64, 3, stem=32, blocks=_inverted(16, 24, 32, 64)),
+    "mobilenet": _network(mobilenet, 48, 64, 64, 3, stem=32, blocks=_inverted(16, 24, 32, 64)),
     "convnext": _network(convnext, 24, 64, 64, 3, widths=(96, 192), depth=2),
     "unet": _network(unet, 6, 64, 64, 3, widths=(32, 64, 128)),
     "vit": _network(vit, 16, 64, 64, 3, patch=8, width=192, heads=3, depth=6),
@@ -151,7 +151,7 @@ TUNED = {
 
 # Sizes that are never used for tuning.
 UNTUNED = {
-    "mobilenet": _network(mobilenet, 14, 88, 88, 3, stem=24, blocks=_inverted(24, 32, 48, 88)),
+    "mobilenet": _network(mobilenet, 20, 88, 88, 3, stem=24, blocks=_inverted(24, 32, 48, 88)),
     "convnext": _network(convnext, 10, 112, 112, 3, widths=(80, 160), depth=2),
     "unet": _network(unet, 5, 72, 88, 3, widths=(24, 48, 96)),
     "vit": _network(vit, 10, 120, 120, 3, patch=12, width=240, heads=6, depth=4),

@@ -20,14 +20,14 @@ class Ours(Layers):
         y = ops.batch_norm(x, *self.affine(x), residual=residual)[0]
         return jax.nn.relu6(y) if activation else y
 
-    def layer_norm(self, x):
-        return ops.layer_norm(x, *self.affine(x))
+    def layer_norm(self, x, residual=None):
+        return ops.layer_norm(x, *self.affine(x), residual=residual)
 
     def group_norm(self, x, groups, activation):
-        return stock.Stock(self.weight).group_norm(x, groups, activation)
+        return ops.group_norm(x, *self.affine(x), groups=groups, activation=activation)
 
     def rms_norm(self, x):
-        return stock.Stock(self.weight).rms_norm(x)
+        return ops.rms_norm(x, self.weight("scale", x.shape[-1]))
 
     def rotary(self, x):
         return stock.Stock(self.weight).rotary(x)
@@ -46,7 +46,7 @@ class Ours(Layers):
         return ops.global_avg_pool(x)
 
     def resize(self, x, size):
-        return stock.Stock(self.weight).resize(x, size)
+        return ops.resize(x, size)
 
     def join(self, *arrays):
         return jnp.concatenate(arrays, -1)

@@ -49,7 +49,8 @@ class Torch(Layers):
         y = _ACTIVATIONS[activation](y).permute(0, 2, 3, 1)
         return y if residual is None else y + residual
 
-    def layer_norm(self, x):
+    def layer_norm(self, x, residual=None):
+        x = x if residual is None else x + residual
         return functional.layer_norm(x, x.shape[-1:], *self.affine(x))
 
     def group_norm(self, x, groups, activation):

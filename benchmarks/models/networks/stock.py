@@ -47,8 +47,8 @@ class Stock(Layers):
         y, _ = linen.BatchNorm(False, dtype=self.dtype).apply(variables, x, mutable="batch_stats")
         return _ACTIVATIONS[activation](y if residual is None else y + residual)
 
-    def layer_norm(self, x):
-        scale, bias = self.affine(x)
+    def layer_norm(self, x, residual=None):
+        x, (scale, bias) = x if residual is None else x + residual, self.affine(x)
         return _apply(linen.LayerNorm(1e-5, self.dtype), x, scale=scale, bias=bias)
 
     def group_norm(self, x, groups, activation):
