@@ -85,6 +85,9 @@ def _load(context: Context, view: _View, packed: bool) -> Tile:
         if used.bit_count() > 1:
             zeros = ir.VectorType(view.element, lanes)(None)
             return _masked_load(context, addresses[index], context.lane_mask(used), zeros)
+        if used == 1:  # Never a vector of one lane: LLVM's optimiser aborts on shuffling those.
+            scalar = b.load(addresses[index], typ=view.element, align=_ELEMENT_BYTES)
+            return b.insert_element(ir.VectorType(view.element, lanes)(None), scalar, I32(0))
         kind = ir.VectorType(view.element, used)
         part = b.load(addresses[index], typ=kind, align=_ELEMENT_BYTES)
         if used == lanes:
@@ -99,7 +102,10 @@ def _store(context: Context, view: _View, x: Tile) -> None:
     values = context.spread(x, view.shape) if packed else context.scalars(x)
     for index, address in np.ndenumerate(_addresses(context, view, packed)):
         value = values[index]
-        if packed and (used := context.used_lanes(view.shape[-1], index[-1])) < context.lanes:
+        used = context.used_lanes(view.shape[-1], index[-1]) if packed else context.lanes
+        if used == 1:  # As in loading.
+            value = context.builder.extract_element(value, I32(0))
+        elif used < context.lanes:
             # LLVM splits a short vector into plain stores, which beat a masked one.
             value = context.shuffle(value, value, range(used))
         context.builder.store(value, address, align=_ELEMENT_BYTES)
