@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
+from jax import Array
 from jax.typing import DTypeLike
 
 from functional_nn.ops.core._checks import as_operand
@@ -33,3 +34,18 @@ def promoted(
     if dtype is None and alike and jnp.issubdtype(x.dtype, jnp.floating):
         return x, *weights
     return promote_dtype((x, *weights), dtype=dtype)
+
+
+def check_dtypes(layer: nnx.Module, dtype: DTypeLike | None, param_dtype: DTypeLike) -> None:
+    """Refuses a ``dtype`` or ``param_dtype`` that is not floating-point."""
+    for name, given in (("dtype", dtype), ("param_dtype", param_dtype)):
+        if given is not None and not jnp.issubdtype(given, jnp.floating):
+            raise TypeError(
+                f"{type(layer).__name__}: {name}={jnp.dtype(given)} must be floating-point, "
+                "such as jnp.float32 or jnp.bfloat16."
+            )
+
+
+def in_dtype(dtype: DTypeLike | None, y: Array) -> Array:
+    """A result in ``dtype``, if one was given: for a layer whose weights stay wide, as a norm's."""
+    return y if dtype is None else y.astype(dtype)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from fnn_kernels.blocks.precision import wide
 from jax import Array
 from jax.typing import ArrayLike
@@ -65,7 +66,8 @@ def promote_alike(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
 def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula], Formula]:
     """Gives a formula its checks, promotion, broadcasting and gradient rule.
 
-    Half precision is computed in float32 and rounded once.
+    Half precision is computed in float32 and rounded once. The formula's parameters that have
+    defaults are options, which are known when compiling; the others are operands.
 
     Args:
         rule: Takes the result's cotangent, then whichever of the formula's parameters and ``out``,
@@ -75,40 +77,48 @@ def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula
     """
 
     def decorate(formula: Formula) -> Formula:
-        signature = inspect.signature(formula)
+        op, signature = formula.__name__, inspect.signature(formula)
+        names = list(signature.parameters)
+        count = sum(each.default is each.empty for each in signature.parameters.values())
 
-        @functools.wraps(formula)
-        def value(*operands: Array) -> Array:
-            out = formula(*map(wide, operands))
+        def value(options: tuple[Any, ...], *operands: Array) -> Array:
+            out = formula(*map(wide, operands), *options)
             narrowed = has_tangent(out) and out.dtype != operands[0].dtype
             return out.astype(operands[0].dtype) if narrowed else out
 
-        core = value if rule is None else _with_rule(value, rule, list(signature.parameters))
+        value.__name__ = value.__qualname__ = op
+        core = value if rule is None else _with_rule(value, rule, names)
 
         @functools.wraps(formula)
-        def operator(*args: ArrayLike, **kwargs: ArrayLike) -> Array:
-            operands = promote(formula.__name__, signature.bind(*args, **kwargs).args, dtypes)
-            broadcast_shape(formula.__name__, *(operand.shape for operand in operands))
-            return core(*operands)
+        def operator(*args: Any, **kwargs: Any) -> Array:
+            arguments = signature.bind(*args, **kwargs)
+            arguments.apply_defaults()
+            operands, options = promote(op, arguments.args[:count], dtypes), arguments.args[count:]
+            broadcast_shape(op, *(operand.shape for operand in operands))
+            for name, option in zip(names[count:], options, strict=True):
+                if not isinstance(option, int | float | np.number):
+                    raise TypeError(f"{op}: {name}={option!r} must be a number.")
+            return core(tuple(map(float, options)), *operands)
 
-        return compiled(operator)
+        return compiled(operator, static=names[count:])
 
     return decorate
 
 
 def _with_rule(value: Formula, rule: Rule, parameters: list[str]) -> Formula:
-    core = differentiable(value)
+    core = differentiable(value, static=(0,))
     _, *needed = inspect.signature(rule).parameters
 
-    def fwd(*operands: Array) -> tuple[Array, Any]:
-        out = core(*operands)
-        known = dict(zip(parameters, operands, strict=True), out=out)
+    def fwd(options: tuple[Any, ...], *operands: Array) -> tuple[Array, Any]:
+        out = core(options, *operands)
+        known = dict(zip(parameters, (*operands, *map(Static, options)), strict=True), out=out)
         return out, ([known[name] for name in needed], Static(tuple(x.shape for x in operands)))
 
-    def bwd(residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
+    def bwd(options: tuple[Any, ...], residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
         saved, shapes = residuals
-        cotangents = rule(wide(cotangent), *map(wide, saved))
-        if len(parameters) == 1:
+        values = (each.value if isinstance(each, Static) else wide(each) for each in saved)
+        cotangents = rule(wide(cotangent), *values)
+        if len(shapes.value) == 1:
             return (cotangents,)
         return tuple(
             None if each is None else sum_to_shape(each, shape)

@@ -6,6 +6,7 @@ In the rules, ``g`` is the cotangent of the result, ``out``.
 import math
 
 import jax.numpy as jnp
+from fnn_kernels.pointwise import activations as formulas
 from jax import Array, lax
 
 from functional_nn.ops.core._elementwise import NUMBERS, elementwise
@@ -16,34 +17,50 @@ def _gated(x: Array, gate: Array) -> Array:
     return jnp.where(gate == 0, 0, x) * gate
 
 
-def _where_positive(x: Array, y: Array) -> Array:
-    return jnp.where(x > 0, y, 0)
-
-
 def _twice(cotangent: Array) -> tuple[Array, Array]:
     return cotangent, cotangent
 
 
-@elementwise(lambda g, out: _where_positive(out, g), NUMBERS)
+@elementwise(lambda g, out: formulas.relu_backward(out, g), NUMBERS)
 def relu(x: Array) -> Array:
     """``max(x, 0)``; NaN passes through. Gradient: 1 where ``x > 0``, else 0, so 0 at 0."""
-    return jnp.maximum(x, 0)
+    return formulas.relu(x)
 
 
-@elementwise(lambda g, out: g * (out * (1 - out)))
+@elementwise(lambda g, out: formulas.relu6_backward(out, g), NUMBERS)
+def relu6(x: Array) -> Array:
+    """``clip(x, 0, 6)``. Gradient: 1 where ``0 < x < 6``, else 0, so 0 at both corners."""
+    return formulas.relu6(x)
+
+
+@elementwise(lambda g, x, negative_slope: formulas.leaky_relu_backward(x, g, negative_slope))
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """``x`` where ``x > 0``, else ``negative_slope * x``. Gradient at 0: ``negative_slope``."""
+    return formulas.leaky_relu(x, negative_slope)
+
+
+@elementwise(lambda g, x, alpha: g * jnp.where(x > 0, 1, alpha * lax.exp(jnp.where(x > 0, 0, x))))
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """``x`` where ``x > 0``, else ``alpha * (exp(x) - 1)``. Gradient at 0: ``alpha``."""
+    return formulas.elu(x, alpha)
+
+
+@elementwise(lambda g, x: g * sigmoid(x))
+def softplus(x: Array) -> Array:
+    """``log(1 + exp(x))``, which never overflows. Gradient: ``sigmoid(x)``."""
+    return formulas.softplus(x)
+
+
+@elementwise(lambda g, out: formulas.sigmoid_backward(out, g))
 def sigmoid(x: Array) -> Array:
     """``1 / (1 + exp(-x))``. Gradient: ``out * (1 - out)``."""
-    return lax.logistic(x)
+    return formulas.sigmoid(x)
 
 
-@elementwise(lambda g, out: g * ((1 - out) * (1 + out)))
+@elementwise(lambda g, out: formulas.tanh_backward(out, g))
 def tanh(x: Array) -> Array:
     """The hyperbolic tangent. Gradient: ``1 - out**2``."""
-    return lax.tanh(x)
-
-
-def _fast_tanh_slope(x: Array) -> Array:
-    return jnp.square(1 / 3 - 4 / (x * x + 3))
+    return formulas.tanh(x)
 
 
 def _fast_tanh_curvature(x: Array) -> Array:
@@ -51,35 +68,26 @@ def _fast_tanh_curvature(x: Array) -> Array:
     return 16 * (1 / 3 - 4 * reciprocal) * _gated(x, reciprocal) * reciprocal
 
 
-@elementwise(lambda g, x: g * _fast_tanh_slope(x))
+@elementwise(lambda g, x: formulas.fast_tanh_backward(x, g))
 def fast_tanh(x: Array) -> Array:
     """``x * (27 + x**2) / (27 + 9 * x**2)``, which is close to ``tanh`` on [-3, 3] and unbounded.
 
     Gradient: ``(x**2 - 9)**2 / (9 * (x**2 + 3)**2)``.
     """
-    return x * (1 / 9 + (8 / 3) / (x * x + 3))  # Divided through, so that x**2 may overflow.
+    return formulas.fast_tanh(x)
 
 
-def _hard_swish(x: Array) -> Array:
-    return jnp.maximum(x, -3) * (jnp.clip(x + 3, 0, 6) / 6)
+def _megengine_hard_swish_slope(x: Array) -> Array:
+    return jnp.where(abs(x) > 3, x > 0, x / 3 + 0.5)
 
 
-def _hard_swish_slope(x: Array, flat: Array) -> Array:
-    return jnp.where(flat, x > 0, x / 3 + 0.5)
-
-
-@elementwise(lambda g, x: g * _hard_swish_slope(x, abs(x) >= 3))
+@elementwise(lambda g, x: formulas.hard_swish_backward(x, g))
 def hard_swish(x: Array) -> Array:
     """``x * clip(x + 3, 0, 6) / 6``.
 
     Gradient: 0 up to and at -3, 1 from 3 on, and ``(2 * x + 3) / 6`` between.
     """
-    return _hard_swish(x)
-
-
-def _silu_slope(x: Array) -> Array:
-    gate = sigmoid(x)
-    return gate + _gated(x, gate * (1 - gate))
+    return formulas.hard_swish(x)
 
 
 def _silu_curvature(x: Array) -> Array:
@@ -87,34 +95,31 @@ def _silu_curvature(x: Array) -> Array:
     return _gated(2 + x * (1 - 2 * gate), gate * (1 - gate))
 
 
-@elementwise(lambda g, x: g * _silu_slope(x))
+@elementwise(lambda g, x: formulas.silu_backward(x, g))
 def silu(x: Array) -> Array:
     """``x * s``, where ``s = sigmoid(x)``. Gradient: ``s * (1 + x * (1 - s))``."""
-    return _gated(x, lax.logistic(x))
+    return formulas.silu(x)
 
 
-def _normal_cdf(x: Array) -> Array:
-    return 0.5 + 0.5 * lax.erf(x * math.sqrt(0.5))
+def _gelu_curvature(x: Array) -> Array:
+    return _gated(2 - x * x, jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 
-def _normal_pdf(x: Array) -> Array:
-    return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+def _gelu_rule(g: Array, x: Array, approximate: bool) -> Array:
+    return formulas.gelu_tanh_backward(x, g) if approximate else gelu_grad(x, g)
 
 
-def _gelu_slope(x: Array) -> Array:
-    return _normal_cdf(x) + _gated(x, _normal_pdf(x))
+@elementwise(_gelu_rule)
+def gelu(x: Array, approximate: bool = False) -> Array:
+    """``x * cdf(x)`` for the standard normal distribution. Gradient: ``cdf(x) + x * pdf(x)``.
 
-
-@elementwise(lambda g, x: g * _gelu_slope(x))
-def gelu(x: Array) -> Array:
-    """``x * cdf(x)`` for the standard normal distribution: the exact form, not the ``tanh`` one.
-
-    Gradient: ``cdf(x) + x * pdf(x)``.
+    With ``approximate=True``, ``cdf(x)`` is ``(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) /
+    2``. That form is the default of ``jax.nn.gelu``, and its name here is ``"gelu_tanh"``.
     """
-    return _gated(x, _normal_cdf(x))
+    return formulas.gelu_tanh(x) if approximate else formulas.gelu(x)
 
 
-@elementwise(lambda g, out: _twice(_where_positive(out, g)), NUMBERS)
+@elementwise(lambda g, out: _twice(formulas.relu_backward(out, g)), NUMBERS)
 def add_relu(x: Array, y: Array) -> Array:
     """``relu(x + y)``. Gradient: ``relu``'s at ``x + y``, for both operands."""
     return jnp.maximum(x + y, 0)
@@ -132,16 +137,16 @@ def add_tanh(x: Array, y: Array) -> Array:
     return lax.tanh(x + y)
 
 
-@elementwise(lambda g, x, y: _twice(g * _hard_swish_slope(x + y, abs(x + y) >= 3)))
+@elementwise(lambda g, x, y: _twice(formulas.hard_swish_backward(x + y, g)))
 def add_hard_swish(x: Array, y: Array) -> Array:
     """``hard_swish(x + y)``. Gradient: ``hard_swish``'s at ``x + y``, for both operands."""
-    return _hard_swish(x + y)
+    return formulas.hard_swish(x + y)
 
 
-@elementwise(lambda g, x: (None, _where_positive(x, g)), NUMBERS)
+@elementwise(lambda g, x: (None, formulas.relu_backward(x, g)), NUMBERS)
 def relu_grad(x: Array, y: Array) -> Array:
     """``y`` where ``x > 0``, else 0. Gradient: 0 for ``x``; 1 for ``y`` where it is chosen."""
-    return _where_positive(x, y)
+    return formulas.relu_backward(x, y)
 
 
 @elementwise(lambda g, x: (None, jnp.where(x > 0, g, -g)), NUMBERS)
@@ -168,30 +173,30 @@ def tanh_grad(x: Array, y: Array) -> Array:
     return (1 - x * x) * y
 
 
-@elementwise(lambda g, x, y: (g * (y * _fast_tanh_curvature(x)), g * _fast_tanh_slope(x)))
+@elementwise(lambda g, x, y: (g * (y * _fast_tanh_curvature(x)), fast_tanh_grad(x, g)))
 def fast_tanh_grad(x: Array, y: Array) -> Array:
     """``y * f'(x)``, where ``f`` is ``fast_tanh``. Gradient: ``y * f''(x)`` and ``f'(x)``."""
-    return y * _fast_tanh_slope(x)
+    return formulas.fast_tanh_backward(x, y)
 
 
 @elementwise(
-    lambda g, x, y: (g * jnp.where(abs(x) > 3, 0, y / 3), g * _hard_swish_slope(x, abs(x) > 3))
+    lambda g, x, y: (g * jnp.where(abs(x) > 3, 0, y / 3), g * _megengine_hard_swish_slope(x))
 )
 def hard_swish_grad(x: Array, y: Array) -> Array:
     """``y * f'(x)``, where ``f`` is ``hard_swish``. Gradient: ``y * f''(x)`` and ``f'(x)``.
 
     At -3 and 3 the slope is MegEngine's, the parabola's: -0.5 and 1.5.
     """
-    return y * _hard_swish_slope(x, abs(x) > 3)
+    return y * _megengine_hard_swish_slope(x)
 
 
-@elementwise(lambda g, x, y: (g * (y * _silu_curvature(x)), g * _silu_slope(x)))
+@elementwise(lambda g, x, y: (g * (y * _silu_curvature(x)), silu_grad(x, g)))
 def silu_grad(x: Array, y: Array) -> Array:
     """``y * f'(x)``, where ``f`` is ``silu``. Gradient: ``y * f''(x)`` and ``f'(x)``."""
-    return y * _silu_slope(x)
+    return formulas.silu_backward(x, y)
 
 
-@elementwise(lambda g, x, y: (g * (y * _gated(2 - x * x, _normal_pdf(x))), g * _gelu_slope(x)))
+@elementwise(lambda g, x, y: (g * (y * _gelu_curvature(x)), gelu_grad(x, g)))
 def gelu_grad(x: Array, y: Array) -> Array:
     """``y * f'(x)``, where ``f`` is ``gelu``. Gradient: ``y * f''(x)`` and ``f'(x)``."""
-    return y * _gelu_slope(x)
+    return formulas.gelu_backward(x, y)

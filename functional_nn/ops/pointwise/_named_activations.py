@@ -1,30 +1,13 @@
 """The names that an ``activation=`` keyword accepts."""
 
 from collections.abc import Callable
+from functools import partial
 
+from fnn_kernels.pointwise.activations import ACTIVATIONS, identity
 from jax import Array
 
 from functional_nn.ops.core._checks import check_choice
-from functional_nn.ops.pointwise._activations import (
-    fast_tanh,
-    gelu,
-    hard_swish,
-    relu,
-    sigmoid,
-    silu,
-    tanh,
-)
-
-ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
-    None: lambda x: x,
-    "relu": relu,
-    "tanh": tanh,
-    "sigmoid": sigmoid,
-    "gelu": gelu,
-    "silu": silu,
-    "hard_swish": hard_swish,
-    "fast_tanh": fast_tanh,
-}
+from functional_nn.ops.pointwise import _activations
 
 
 def activation_function(op: str, name: str | None) -> Callable[[Array], Array]:
@@ -34,4 +17,6 @@ def activation_function(op: str, name: str | None) -> Callable[[Array], Array]:
         hint = own if own in ACTIVATIONS else "relu"
         raise TypeError(f"{op}: activation is a function, but needs a name, such as {hint!r}.")
     check_choice(op, name, ACTIVATIONS, "activation")
-    return ACTIVATIONS[name]
+    if name == "gelu_tanh":
+        return partial(_activations.gelu, approximate=True)
+    return identity if name is None else getattr(_activations, name)

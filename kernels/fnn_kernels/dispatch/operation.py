@@ -18,6 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
 from fnn_kernels.compiler.call import run_compiled
 from fnn_kernels.dispatch import sharding
@@ -26,8 +27,8 @@ from fnn_kernels.dispatch.tangents import live_jvp
 Implementation = Literal["xla", "pallas"] | None
 Axes = tuple[int | None, ...]
 
-_HALF = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
-_NATIVE = (jnp.dtype(jnp.float32), jnp.dtype(jnp.int32), jnp.dtype(jnp.uint32))
+_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int32, jnp.uint32)
+_SHORT_INTEGERS = (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)
 
 _frozen: ContextVar[int | None] = ContextVar("frozen", default=None)
 
@@ -62,11 +63,14 @@ class Operation:
     Attributes:
         name: Names the operation in errors.
         definition: What it means, in plain JAX. Runs wherever the kernel cannot.
-        kernel: The same function through ``cpu_call``. It receives half precision as float32.
+        kernel: The same function through ``cpu_call``. Its results are cast to the definition's
+            dtypes.
         batch_in: For each array, the axis that holds independent examples, or ``None``.
         batch_out: Likewise for each result; ``None`` means that it is a sum over the examples.
         worthwhile: Takes the arrays and options, and says whether the kernel repays compiling it.
             It sees the shapes after ``vmap`` has folded them and sharding has cut them.
+        takes_narrow: Whether the kernel reads half precision and 8-bit and 16-bit integers as they
+            are. Otherwise it receives half precision as float32, and never runs on such integers.
     """
 
     name: str
@@ -75,6 +79,7 @@ class Operation:
     batch_in: Axes
     batch_out: Axes
     worthwhile: Callable[..., bool] | None = None
+    takes_narrow: bool = False
 
     def __call__(
         self, *arrays: Array | None, implementation: Implementation = None, **options: Any
@@ -119,8 +124,8 @@ class Call:
 
     def kernel(self, *arrays: Array) -> list[Array]:
         types = _result_types(self, *map(jax.typeof, arrays))
-        wide = [x.astype(jnp.float32) if x.dtype in _HALF else x for x in arrays]
-        results = self._flat(self._kernel_if_worthwhile)(*wide)
+        given = arrays if self.operation.takes_narrow else map(wide, arrays)
+        results = self._flat(self._kernel_if_worthwhile)(*given)
         return [y.astype(wanted.dtype) for y, wanted in zip(results, types, strict=True)]
 
     def _kernel_if_worthwhile(self, *arrays: Array | None, **options: Any) -> Any:
@@ -141,8 +146,9 @@ class Call:
         """Why the kernel cannot take arrays of these types, if it cannot."""
         if not SUPPORTED_HOST:
             return "kernels need a POSIX system"
+        dtypes = _DTYPES + _SHORT_INTEGERS * self.operation.takes_narrow
         for array in (*inputs, *_result_types(self, *inputs)):
-            if array.dtype not in _NATIVE + _HALF:
+            if array.dtype not in dtypes:
                 return f"kernels do not compute in {array.dtype}"
             if not 0 < math.prod(array.shape) <= MAX_ELEMENTS:
                 return f"kernels take arrays of 1 to {MAX_ELEMENTS} elements, not {array.shape}"

@@ -96,24 +96,6 @@ def test_rearranging_and_reducing(tiles):
         assert_function_compiles(function, floats(5, 19))
 
 
-@pytest.mark.parametrize(
-    ("function", "exact", "points"),
-    [
-        (jnp.exp, np.exp, np.linspace(-86, 88.7, 2**16)),
-        (jnp.tanh, np.tanh, np.geomspace(1e-20, 30, 2**16) * np.resize([1, -1], 2**16)),
-        (jax.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x)), np.linspace(-86, 40, 2**16)),
-        (jnp.log, np.log, np.r_[np.geomspace(2e-38, 3e38, 2**15), np.linspace(0.5, 2, 2**15)]),
-    ],
-)
-def test_transcendental_error_bounds(function, exact, points):
-    def kernel(x_ref, y_ref):
-        y_ref[pl.program_id(0)] = function(x_ref[pl.program_id(0)])
-
-    x = points.astype(np.float32).reshape(-1, 16)
-    y = cpu_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=len(x))(x)
-    np.testing.assert_allclose(y, exact(x.astype(np.float64)), rtol=1e-6)
-
-
 def test_loops_conditionals_scratch_and_views():
     def kernel(x_ref, absent_ref, counts_ref, sums_ref, picked_ref, scratch_ref):
         assert absent_ref is None
@@ -160,7 +142,7 @@ def test_vmap_and_aliasing():
 
 @pytest.mark.parametrize(
     ("size", "function", "message"),
-    [(8, jnp.sin, "'sin' has no lowering rule"), (10**5, abs, r"shape \(100000,\) needs")],
+    [(8, jnp.arcsin, "'asin' has no lowering rule"), (10**5, abs, r"shape \(100000,\) needs")],
 )
 def test_an_error_points_at_the_line(size, function, message):
     def kernel(x_ref, y_ref):

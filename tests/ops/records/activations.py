@@ -17,14 +17,29 @@ def hard_swish_slope(x):
     return np.where(x < -3, 0, np.where(x > 3, 1, (2 * x + 3) / 6))
 
 
+def gelu(x, approximate=False):
+    if approximate:
+        return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    return x * special.ndtr(x)
+
+
 UNARY = {
     ops.relu: relu,
+    ops.relu6: lambda x: np.clip(x, 0, 6),
+    ops.leaky_relu: lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x),
+    ops.elu: lambda x, alpha=1: np.where(x > 0, x, alpha * np.expm1(x)),
+    ops.softplus: lambda x: np.logaddexp(x, 0),
     ops.sigmoid: special.expit,
     ops.tanh: np.tanh,
     ops.fast_tanh: lambda x: x * (27 + x**2) / (27 + 9 * x**2),
     ops.hard_swish: hard_swish,
     ops.silu: lambda x: x * special.expit(x),
-    ops.gelu: lambda x: x * special.ndtr(x),
+    ops.gelu: gelu,
+}
+OPTIONS = {
+    ops.leaky_relu: [{"negative_slope": 0.2}, {"negative_slope": -1}],
+    ops.elu: [{"alpha": 0.3}],
+    ops.gelu: [{"approximate": True}],
 }
 BINARY = {
     ops.add_relu: lambda x, y: relu(x + y),
@@ -45,7 +60,7 @@ CASES = [
     OpCase(
         op,
         reference,
-        samples=[Sample(normal(2, 3, 4, scale=3))],
+        samples=[Sample(normal(2, 3, 4, scale=4), **each) for each in [{}, *OPTIONS.get(op, [])]],
         errors=[Rejects(Sample(booleans(2)), TypeError, match="dtype bool")],
     )
     for op, reference in UNARY.items()
