@@ -11,7 +11,15 @@ from functional_nn.data.batches._examples import (
     channels_last,
     reshaped,
 )
-from functional_nn.data.batches._source import Batch, Slot, Source, Splits, plan_epoch, split_rows
+from functional_nn.data.batches._source import (
+    Batch,
+    Slot,
+    Source,
+    Splits,
+    plan_epoch,
+    same_data,
+    split_rows,
+)
 from functional_nn.data.io._download import fetch
 from functional_nn.data.io._files import read_text
 from functional_nn.data.tables._cells import are_numbers
@@ -62,6 +70,7 @@ __all__ = [
     "read_table",
     "read_text",
     "reshaped",
+    "same_data",
     "split_rows",
     "target_values",
 ]

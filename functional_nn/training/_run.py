@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 
 from functional_nn._progress import start_stage
-from functional_nn.data import Source
+from functional_nn.data import Source, same_data
 from functional_nn.training.config._config import Config
 from functional_nn.training.config._config_file import read_config
 from functional_nn.training.engine._devices import Devices
@@ -99,7 +99,7 @@ class Run:
         _, progress = decode_checkpoint((path := self.folder / CHECKPOINT).read_bytes(), path)
         _, splits = self.config.data.prepare(self.config.seed, self.task)
         # Other rows would be split differently, which puts training examples in the test.
-        if splits.fingerprint() != progress.fingerprint:
+        if not same_data(splits.fingerprint(), progress.fingerprint):
             raise ValueError(
                 f"The data has changed since {self.folder} was trained, so its test split cannot "
                 "be found again. Give a file of examples that it has not seen."

@@ -1,6 +1,7 @@
 """Examples of one fixed shape, held in an array that may be memory-mapped."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 import numpy as np
 
 from functional_nn.data.batches._augment import Augmentation
-from functional_nn.data.batches._source import Batch, Source
+from functional_nn.data.batches._source import CHECKSUM_ROWS, Batch, Source
 
 # How much of a data set is read ahead of training, to learn its scaling and to check it.
 _SAMPLE_VALUES = 2**23
@@ -51,6 +52,12 @@ class Examples:
         # A larger array is checked batch by batch, as it is read.
         if self.x.nbytes <= _CHECKED_BYTES:
             check_finite(self.x, np.arange(len(self.x)), self.origin)
+
+    @property
+    def is_read_whole(self) -> bool:
+        """False for a large memory-mapped file, of which each batch reads only its own rows."""
+        is_mapped = isinstance(self.x, np.memmap) and not self.files
+        return not is_mapped or self.x.nbytes <= _CHECKED_BYTES
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """These inputs, in memory, with floating-point ones as finite float32."""
@@ -103,6 +110,7 @@ class ArraySource(Source):
     ) -> None:
         self._examples, self._rows = examples, rows
         self._targets, self._augmentation = targets, augmentation
+        self.is_read_whole = examples.is_read_whole
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -113,6 +121,15 @@ class ArraySource(Source):
         if self._augmentation and draws is not None:
             x = self._augmentation(x, draws)
         return {"x": x} if self._targets is None else {"x": x, "y": self._targets[rows]}
+
+    def checksum(self, start: int) -> int:
+        # As stored: unpacking a table's categories would take many times longer.
+        for first in range(0, len(self), CHECKSUM_ROWS):
+            rows = self._rows[first : first + CHECKSUM_ROWS]
+            start = zlib.crc32(self._examples.x[rows].tobytes(), start)
+            if self._targets is not None:
+                start = zlib.crc32(self._targets[rows].tobytes(), start)
+        return start
 
 
 class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):

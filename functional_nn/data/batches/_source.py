@@ -8,6 +8,8 @@ import numpy as np
 
 Batch = dict[str, np.ndarray]
 
+CHECKSUM_ROWS = 256  # Saved fingerprints depend on it.
+
 
 class Source(ABC):
     """One split of a data set, with random access to its examples.
@@ -15,6 +17,9 @@ class Source(ABC):
     A source holds no position and no random state, so that a run can resume at any batch and each
     process can load only its own rows.
     """
+
+    # False for data that is too large to be read through before training starts.
+    is_read_whole = True
 
     @abstractmethod
     def __len__(self) -> int:
@@ -38,6 +43,10 @@ class Source(ABC):
         """How many examples a batch from ``bucket`` holds, given ``train.batch_size``."""
         return batch_size
 
+    def checksum(self, start: int) -> int:
+        """The CRC of every example, continued from ``start``."""
+        return _checksum(self, np.arange(len(self)), start)
+
 
 class Splits(NamedTuple):
     """A data set's three parts. Validation and test may be empty."""
@@ -47,17 +56,34 @@ class Splits(NamedTuple):
     test: Source
 
     def fingerprint(self) -> int:
-        """A checksum of the splits' sizes and of a spread of their examples."""
-        checksum = 0
+        """A checksum of the data, to be compared by :func:`same_data`.
+
+        Its low 32 bits cover the splits' sizes and a spread of their examples. The bits above
+        cover every example of the sources that are read whole.
+        """
+        sampled = whole = 0
         for source in self:
-            checksum = zlib.crc32(str(len(source)).encode(), checksum)
-            buckets = source.buckets()
             spread = np.linspace(0, len(source) - 1, min(len(source), 256)).astype(np.int64)
-            for bucket in np.unique(buckets[spread]).tolist():
-                batch = source.load(spread[buckets[spread] == bucket], bucket, None)
-                for name in sorted(batch):
-                    checksum = zlib.crc32(batch[name].tobytes(), checksum)
-        return checksum
+            sampled = _checksum(source, spread, zlib.crc32(str(len(source)).encode(), sampled))
+            if source.is_read_whole:
+                whole = source.checksum(whole)
+        return (whole >> 1 | 1) << 32 | sampled
+
+
+def same_data(fingerprint: int, saved: int) -> bool:
+    """Whether a run's ``saved`` fingerprint is this one. The first release saved 32 bits."""
+    return saved in (fingerprint, fingerprint % 2**32)
+
+
+def _checksum(source: Source, rows: np.ndarray, checksum: int) -> int:
+    buckets = source.buckets()[rows]
+    for bucket in np.unique(buckets).tolist():
+        members = rows[buckets == bucket]
+        for start in range(0, len(members), CHECKSUM_ROWS):
+            batch = source.load(members[start : start + CHECKSUM_ROWS], bucket, None)
+            for name in sorted(batch):
+                checksum = zlib.crc32(batch[name].tobytes(), checksum)
+    return checksum
 
 
 class Slot(NamedTuple):

@@ -32,11 +32,14 @@ _GROUPED = {
 _NUMBER = r"^[-+]?(inf|infinity|(\d+[{0}]?\d*|[{0}]\d+)(e[-+]?\d+|%)?)$"
 
 
-def category_key(cell: str) -> str:
-    """Equal for cells that name the same category. Short codes, as in "Aa", keep their case."""
+def category_key(cell: str, *, literal: bool = False) -> str:
+    """Equal for cells that name the same category. Short codes, as in "Aa", keep their case.
+
+    It is empty for a mark of a missing value, such as NA, unless the cell is ``literal``.
+    """
     text = " ".join(unicodedata.normalize("NFKC", cell).split())
     folded = text.casefold()
-    if folded in MISSING:
+    if folded in MISSING and not literal:
         return ""
     return folded.removesuffix(".") if len(folded) > 2 or folded == "no" else text
 

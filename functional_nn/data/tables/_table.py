@@ -128,6 +128,10 @@ class Table:
             self._dates[name, day_first] = days
         return self._dates[name, day_first], day_first
 
+    def texts(self, name: str) -> list[str]:
+        """A column's cells as text, which is empty where there is no value."""
+        return self.columns[self._find(name)].to_pylist()
+
     def spellings(self, name: str, rows: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
         """The different cells in a column, or in these rows of it, and which each row has."""
         column = self.columns[self._find(name)]

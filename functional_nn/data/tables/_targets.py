@@ -1,6 +1,9 @@
 """Targets as class labels or as numbers, and telling which of the two they are."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -24,10 +27,8 @@ def labelled_rows(table: Table, name: str, *, as_text: bool = False) -> tuple[Ta
         present = ~np.isnan(y)
     else:
         spellings, codes = table.spellings(name)
-        cells, usual = spellings.to_pylist(), dict[str, str]()
-        keys = list(map(category_key, cells))
-        for index in np.argsort(-np.bincount(codes), kind="stable").tolist():
-            usual.setdefault(keys[index], cells[index])
+        cells = spellings.to_pylist()
+        keys, usual = map(category_key, cells), _usual_spellings(cells, codes, literal=False)
         usual.pop("", None)
         positions = {key: position for position, key in enumerate(usual)}
         y = np.array([positions.get(key, -1) for key in keys])[codes]
@@ -62,37 +63,56 @@ def are_classes(examples: Examples) -> bool:
 
 
 def class_names(splits: Iterable[Examples]) -> list[str]:
-    """The classes in any of ``splits``: in the format's own order, or sorted."""
-    found: dict[str, None] = {}
-    for examples in splits:
-        found |= dict.fromkeys(examples.class_names or _distinct_labels(examples)[0])
-        if examples.class_names and not examples.sorts_classes:
-            return list(found)
+    """The classes of the first split, which is training's: in the format's own order, or sorted.
+
+    Labels that differ only in spelling, such as ``cat`` and ``Cat``, are one class. The other
+    splits add none, and :func:`class_numbers` refuses a label of theirs that matches none.
+    """
+    examples = next(iter(splits))
+    if examples.class_names and not examples.sorts_classes:
+        return list(dict.fromkeys(examples.class_names))
+    labels, inverse = _distinct_labels(examples)
+    names = list(_usual_spellings(labels, inverse, literal=True).values())
     try:
-        return sorted(found, key=float)
+        return sorted(names, key=float)
     except ValueError:
-        return sorted(found)
+        return sorted(names)
 
 
 def class_numbers(examples: Examples, classes: Sequence[str]) -> np.ndarray:
-    """Each example's position in ``classes``, as int32."""
+    """Each example's position in ``classes``, as int32, however its label is spelt."""
     labels, inverse = _distinct_labels(examples)
-    positions = {code_key(name): index for index, name in enumerate(classes)}
-    positions |= {category_key(name): index for index, name in enumerate(classes)}
-    positions |= {name: index for index, name in enumerate(classes)}
+    found: dict[str, int] = {}
+    for key in (str, partial(category_key, literal=True), _loose_key):
+        owners = defaultdict(list)
+        for position, name in enumerate(classes):
+            owners[key(name)].append(position)
+        for label in labels:
+            if label not in found and len(matches := owners[key(label)]) == 1:
+                found[label] = matches[0]
     if not any(name.isdigit() for name in classes):
         # A file such as Fashion-MNIST's holds the numbers of classes that the run knows by name.
-        positions |= {str(index): index for index in range(len(classes))}
-    numbers = [
-        positions.get(label, positions.get(category_key(label), positions.get(code_key(label))))
-        for label in labels
-    ]
-    if None in numbers:
+        found = {str(position): position for position in range(len(classes))} | found
+    if unknown := [repr(label) for label in labels if label not in found]:
         raise ValueError(
-            f"{examples.origin} has the label {labels[numbers.index(None)]!r}, which is not one of "
-            f"the run's classes: {listing(classes)}."
+            f"{examples.origin} has the label {listing(unknown)}, which is not one of the classes "
+            f"in training: {listing(classes)}. Correct the label, or remove those examples."
         )
-    return np.array(numbers, np.int32)[inverse]
+    return np.array([found[label] for label in labels], np.int32)[inverse]
+
+
+def _usual_spellings(cells: list[str], codes: np.ndarray, *, literal: bool) -> dict[str, str]:
+    """The commonest spelling of each category, by its key. ``codes`` are positions in ``cells``."""
+    usual: dict[str, str] = {}
+    for index in np.argsort(-np.bincount(codes), kind="stable").tolist():
+        usual.setdefault(category_key(cells[index], literal=literal), cells[index])
+    return usual
+
+
+def _loose_key(label: str) -> str:
+    """Also sets aside the case of short codes, what joins words, quotes, and a number's zeros."""
+    key = category_key(label, literal=True).casefold().strip("'\"").removesuffix(".")
+    return code_key(re.sub(r"(?<=\w)[-_ ]+(?=[^\W\d])", "", key))
 
 
 def target_values(examples: Examples) -> np.ndarray:

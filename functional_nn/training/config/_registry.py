@@ -7,12 +7,13 @@ from functional_nn.training.tasks.arrays import (
     _pretrained,
     _reconstruction,
     _supervised,
+    _table_data,
 )
 from functional_nn.training.tasks.kann import _kann
 from functional_nn.training.tasks.sequences import _text, _translation, _trees
 
 DATA: list[type[DataConfig]] = [
-    _data.TableData,
+    _table_data.TableData,
     _data.ImageData,
     _text.TextData,
     _trees.TreeData,

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from functional_nn._atomic import write_atomically
-from functional_nn.data import Slot, Splits, plan_epoch
+from functional_nn.data import Slot, Splits, plan_epoch, same_data
 from functional_nn.training.config._config import Config
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._step import Evaluator, Stepper, accumulate, means
@@ -70,7 +70,7 @@ class Loop:
         """Continues from the contents of a checkpoint."""
         path = self._folder / CHECKPOINT
         arrays, progress = decode_checkpoint(checkpoint, path)
-        if progress.fingerprint != self.progress.fingerprint:
+        if not same_data(self.progress.fingerprint, progress.fingerprint):
             raise ValueError(f"The data has changed since the run in {self._folder} started.")
         best = [name for name in arrays if name.startswith(_BEST)]
         self._best = {name.removeprefix(_BEST): arrays.pop(name) for name in best}

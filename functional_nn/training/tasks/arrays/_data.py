@@ -1,4 +1,4 @@
-"""The ``[data]`` sections for tables and images."""
+"""The ``[data]`` section for images, and what it shares with that for tables."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,6 @@ from functional_nn.training.tasks.arrays._supervised import Classification, Regr
 Problem = Literal["auto", "classification", "regression", "reconstruction"]
 # Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
 _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
-_MARKS: dict[str | None, Literal[".", ","]] = {"point": ".", "comma": ","}
 _Rows = dict[str, tuple[Examples, np.ndarray]]
 
 
@@ -87,7 +86,7 @@ class LabelledData(DataConfig, frozen=True):
             values = data.target_values(pool)[train_rows]
             scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
             return Regression(inputs, values.mean(axis=0).tolist(), scale.tolist())
-        classes = data.class_names(examples for examples, _ in rows.values())
+        classes = data.class_names([pool])
         if len(classes) < 2:
             raise ValueError(f"{pool.origin} has only one class, {classes[0]!r}.")
         if len(classes) > max(100, len(pool.x) // 2):
@@ -120,60 +119,6 @@ class LabelledData(DataConfig, frozen=True):
             examples = task.inputs.conform(examples)
             changes = augmentation if name == "train" else None
             sources[name] = ArraySource(examples, own_rows, task.targets(examples), changes)
-        return task, Splits(**sources)
-
-
-class TableData(LabelledData, frozen=True, tag="table"):
-    """A CSV, TSV or Parquet file, or feature vectors in a ``.npz``, ``.npy`` or ``.bin`` file."""
-
-    name: data.TableName | None = None
-    target: str | int | None = None
-    ignore: tuple[str | int, ...] = ()
-    text_columns: tuple[str | int, ...] = ()
-    number_columns: tuple[str | int, ...] = ()
-    day_first: bool | None = None
-    decimal: Literal["point", "comma"] | None = None
-    header: bool | None = None
-
-    def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
-        path = self.path or (self.name and data.named_table(self.name))
-        if not path:
-            raise ValueError("Give the table to train on: data.path=FILE data.target=COLUMN")
-        if path.suffix.lower() in data.ARRAY_SUFFIXES:
-            return self.prepare_examples(self.read_files(path), seed, saved)
-        if self.task == "reconstruction":
-            raise ValueError('data.task = "reconstruction" takes images or arrays, not a table.')
-        table = data.read_table(path, header=self.header, decimals={"": _MARKS.get(self.decimal)})
-        target = table.name_of(-1 if self.target is None else self.target)
-        text, numbers, ignored = (
-            [table.name_of(column) for column in columns]
-            for columns in (self.text_columns, self.number_columns, self.ignore)
-        )
-        if self.task != "regression" and target not in text and table.holds_codes(target):
-            text.append(target)
-        names = [name for name in table.names if name != target and name not in ignored]
-        layout = Columns.like(table, names, target)
-        tables = {split: layout.open(file) for split, file in self.held_out_paths().items()}
-        # The rows are split before any feature is encoded, since only training rows may teach.
-        labelled = {}
-        for split, part in (tables | {"train": table}).items():
-            tables[split], labelled[split] = data.labelled_rows(
-                part, target, as_text=target in text
-            )
-        problem = self.problem(labelled["train"], saved)
-        rows = self.divide(labelled, problem, seed)
-        task = saved
-        if task is None:
-            kinds = data.Kinds(text, numbers, self.day_first)
-            columns = Columns.learn(tables["train"], rows["train"][1], names, target, kinds)
-            task = self.new_task(problem, columns, rows)
-        encoded = {}
-        for split, part in tables.items():
-            encoded[split] = task.inputs.encode(part), task.targets(labelled[split])
-        sources = {}
-        for split, (_, own_rows) in rows.items():
-            examples, targets = encoded.get(split, encoded["train"])
-            sources[split] = ArraySource(examples, own_rows, targets)
         return task, Splits(**sources)
 
 
