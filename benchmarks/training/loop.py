@@ -18,6 +18,7 @@ from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import initial_model
 from functional_nn.training.engine._loop import Loop
 from functional_nn.training.reports._display import Display
+from functional_nn.training.storage._saved import Progress
 from functional_nn.training.tasks._flat import FlatModel, to_host
 
 
@@ -39,7 +40,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         weights, display = to_host(flat.arrays(model)), Display(quiet=True)
-        loop = Loop(config, task, splits, flat, weights, Path(folder), Devices(), display)
+        loop = Loop(
+            config, task, splits, flat, weights, Path(folder), Devices(), display, Progress(0)
+        )
         stepper = loop._stepper
 
         def whole_loop() -> None:

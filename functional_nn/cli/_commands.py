@@ -68,9 +68,7 @@ def _predict(options: Namespace) -> None:
         if key not in known:
             raise ValueError(f"--set {key}: this run's options are: {', '.join(known) or 'none'}.")
         settings[key] = training.parse_setting(key, text, known[key])
-    lines = run.task.format
-    if options.probabilities and not (lines := getattr(run.task, "format_probabilities", None)):
-        raise ValueError("--probabilities needs a classifier of tables, images or arrays.")
+    lines = run.task.format_probabilities if options.probabilities else run.task.format
     # To a task on text, a string is the text itself.
     inputs = [Path(given) if isfile(given) else given for given in options.inputs]
     with training.Display(stderr=True) as display:

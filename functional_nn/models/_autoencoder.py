@@ -23,6 +23,8 @@ class Autoencoder(nnx.Module):
 
     _values_per_latent = 1
 
+    splits_batches = True
+
     def __init__(
         self,
         input_shape: Sequence[int],

@@ -27,6 +27,8 @@ class CharacterRNN(nnx.Module):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         symbols: int,

@@ -36,6 +36,8 @@ class CNN(Chain):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         input_shape: Sequence[int],

@@ -34,6 +34,8 @@ class GRUTranslator(nnx.Module):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         vocabulary: int,

@@ -39,6 +39,8 @@ class MLP(Chain):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         input_shape: int | Sequence[int],

@@ -30,6 +30,8 @@ class Transformer(nnx.Module):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         vocabulary: int,

@@ -21,6 +21,8 @@ class TreeLSTM(nnx.Module):
         rngs: The source of the initial weights and of dropout.
     """
 
+    splits_batches = True
+
     def __init__(
         self,
         words: int,

@@ -19,8 +19,10 @@ from functional_nn.training.config._config_file import Overrides, read_config
 from functional_nn.training.tasks._flat import FlatModel
 from functional_nn.training.tasks._task import Task
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
-from functional_nn.training.tasks.arrays._data import LabelledData, Problem
-from functional_nn.training.tasks.arrays._supervised import Regression
+from functional_nn.training.tasks.arrays._data import LabelledData
+from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
+from functional_nn.training.tasks.heads._numbers import Numbers
+from functional_nn.training.tasks.heads._options import Problem
 
 # A new network's outputs are near 1, and take very long to grow or shrink by more than this.
 _REACHABLE_FACTOR = 100
@@ -97,15 +99,15 @@ class _GivenArrays(LabelledData, frozen=True):
 
     def new_task(self, problem: str, inputs: Any, rows: Any) -> ArrayTask:
         task = LabelledData.new_task(self, problem, inputs, rows)
-        if not isinstance(task, Regression) or self.standardize:
+        if problem != "regression" or self.standardize:
             return task
-        size = np.hypot(task.mean, task.scale).max()
+        size = np.hypot(task.head.mean, task.head.scale).max()
         if not 1 / _REACHABLE_FACTOR < size < _REACHABLE_FACTOR:
             log.warning(
                 f"fit: the targets are of size {size:.3g}, which a new network is slow to learn. "
                 "Scale them, or pass standardize=True."
             )
-        return Regression(inputs, [0.0] * task.outputs, [1.0] * task.outputs)
+        return SupervisedArrays(inputs, Numbers([0.0] * task.outputs, [1.0] * task.outputs))
 
 
 def _output_width(model: nnx.Module, examples: Examples) -> int:

@@ -91,6 +91,10 @@ class Run:
         for split in ("validation", "test"):
             if split in self.result:
                 lines.append(f"{split}: {describe_metrics(self.result[split])}")
+        if "baseline" in "".join(
+            last := self.result.get("test", self.result.get("validation", {}))
+        ):
+            lines += self.task.verdict(last)
         return "\n".join(lines)
 
     def _held_out(self) -> Source:
@@ -120,7 +124,7 @@ def load(folder: str | Path, model: nnx.Module | None = None) -> Run:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not the folder of a trained run: no {name}.")
     config = read_config(folder / CONFIG)
-    task = decode_task((folder / TASK).read_bytes(), folder / TASK)
+    task = decode_task(lambda name: (folder / name).read_bytes(), folder)
     if model is None:
         if config.model is None:
             raise ValueError(

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from functional_nn._atomic import write_atomically
-from functional_nn.data import Splits
+from functional_nn.data import Splits, same_data
 from functional_nn.training._run import Run
 from functional_nn.training.config._config import Config
 from functional_nn.training.config._config_file import (
@@ -27,7 +28,12 @@ from functional_nn.training.engine._loop import Loop
 from functional_nn.training.reports._display import Display, describe_metrics
 from functional_nn.training.reports._pictures import draw_curves
 from functional_nn.training.storage import _folder as files
-from functional_nn.training.storage._saved import decode_task, encode_task
+from functional_nn.training.storage._saved import (
+    Progress,
+    decode_checkpoint,
+    decode_task,
+    encode_task,
+)
 from functional_nn.training.tasks._flat import FlatModel, to_host
 from functional_nn.training.tasks._task import Task
 
@@ -66,7 +72,7 @@ def train(
         return model
 
     return run_training(
-        settings, lambda saved: data.prepare(seed, saved), build, folder, resume, quiet
+        settings, lambda saved: section.prepare(data, seed, saved), build, folder, resume, quiet
     )
 
 
@@ -110,18 +116,23 @@ def run_training(
                 _check_same_run(read_config(folder / files.CONFIG), config, folder, display)
         display.stage("Reading the data")
         saved_task = saved(files.TASK)
-        task, splits = prepare(decode_task(saved_task, folder / files.TASK) if saved_task else None)
+        task, splits = prepare(decode_task(saved, folder) if saved_task else None)
+        task = task.calibrated(None)
         display.stage("Building the model")
         checkpoint = saved(files.CHECKPOINT)
         model = build(task, bool(checkpoint) and devices.processes == 1)
-        flat = FlatModel(model)
+        frozen = config.model.frozen(model) if config.model else ()
+        flat = FlatModel(model, [*frozen, *config.train.freeze])
         weights = to_host(flat.arrays(model))
         parameters = sum(weights[name].size for name in flat.parameter_names)
+        learning = sum(weights[name].size for name in flat.learning_names)
         examples = {name: len(source) for name, source in splits._asdict().items()}
         display.say(
             f"{task.describe()}: {', '.join(f'{n:,} {name}' for name, n in examples.items())} "
             f"examples; {parameters:,} parameters; {devices.count} x {jax.default_backend()}"
         )
+        if learning < parameters:
+            display.say(f"  frozen: all but {learning:,} parameters")
         for line in task.details():
             display.say(f"  {line}")
         if flat.has_batch_statistics and config.train.batch_size % devices.count:
@@ -129,17 +140,21 @@ def run_training(
                 f"With batch norm, {devices.count} devices are no faster than one unless "
                 f"train.batch_size is a multiple of {devices.count}."
             )
-        loop = Loop(config, task, splits, flat, weights, folder, devices, display)
+        arrays, progress = _starting_point(checkpoint, splits, folder)
+        if flat.frozen_names:
+            present = {name: arrays.get(f"weights/{name}", x) for name, x in weights.items()}
+            splits = task.precompute(flat.model(jax.device_put(present)), splits)
+        loop = Loop(config, task, splits, flat, weights, folder, devices, display, progress)
         if checkpoint:
-            loop.restore(checkpoint)
-        del checkpoint
+            loop.restore(arrays)
+        del checkpoint, arrays
         if devices.writes:
             if not claimed:
                 lock.enter_context(files.claim_folder(folder, resume=False))
             write_atomically(folder / files.CONFIG, config_text(config))
             if config.model and not saved_task:
                 config.model.store(folder)
-            write_atomically(folder / files.TASK, encode_task(task))
+            _write_task(task, folder)
             (folder / files.RESULT).unlink(missing_ok=True)  # It marks a run that has finished.
         weights = loop.run()
         model = flat.model(jax.device_put(weights))
@@ -151,12 +166,15 @@ def run_training(
             display.stage(f"Evaluating on the {name} split", measured=True)
             source = getattr(splits, name)
             result[name], predictions = loop.evaluate(placed, source, display.advance)
+            if name == "validation":
+                task = task.calibrated(predictions)
+            if task != loop.task:
+                result[name] |= task.score(predictions)
             if name == held_out[-1] and devices.writes:
                 display.stage("Writing the report")
                 result[name] |= task.report(
                     model, source, predictions, folder if pictures else None
                 )
-        progress = loop.progress
         kept_best = config.train.keep_best and progress.best_score is not None
         result |= {
             "devices": devices.count,
@@ -169,14 +187,35 @@ def run_training(
         }
         if devices.writes:
             if pictures:
-                draw_curves(progress.history, folder / "curves.png")
+                draw_curves(progress.history, loop.monitor, folder / "curves.png")
+            if task != loop.task:
+                _write_task(task, folder)
             result["seconds"] = round(time.monotonic() - started, 3)
             write_atomically(folder / files.RESULT, json.dumps(result, indent=2).encode())
         for name in held_out:
             display.say(f"{name}: {describe_metrics(result[name])}")
+        for line in task.verdict(result[held_out[-1]]) if held_out else ():
+            display.say(line)
         if config.model:
             display.say(f"Saved in {folder}")
     return Run(config, task, model, folder, result)
+
+
+def _starting_point(
+    checkpoint: bytes, splits: Splits, folder: Path
+) -> tuple[dict[str, np.ndarray], Progress]:
+    """The checkpoint's arrays and progress, if there is one."""
+    if not checkpoint:
+        return {}, Progress(splits.fingerprint())
+    arrays, progress = decode_checkpoint(checkpoint, folder / files.CHECKPOINT)
+    if not same_data(splits.fingerprint(), progress.fingerprint):
+        raise ValueError(f"The data has changed since the run in {folder} started.")
+    return arrays, progress
+
+
+def _write_task(task: Task, folder: Path) -> None:
+    for name, content in encode_task(task).items():
+        write_atomically(folder / name, content)
 
 
 def _check_same_run(before: Config, now: Config, folder: Path, display: Display) -> None:

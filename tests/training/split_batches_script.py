@@ -12,9 +12,10 @@ from flax import nnx
 
 from functional_nn import models
 from functional_nn.data import Source, plan_epoch
+from functional_nn.training.config._config import TrainConfig
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._step import Stepper
-from functional_nn.training.tasks._flat import _SPLITTABLE, FlatModel
+from functional_nn.training.tasks._flat import FlatModel
 from functional_nn.training.tasks._task import Task
 
 ROWS = 7  # Which the devices do not divide.
@@ -62,7 +63,7 @@ def check(kind):
     assert flat.can_split_batches
     for split in True, False:
         flat.can_split_batches = split
-        stepper = Stepper(flat, weights, Squares(), optax.sgd(1.0), 0, devices)
+        stepper = Stepper(flat, weights, Squares(), optax.sgd(1.0), TrainConfig(), devices)
         traced = stepper._step.trace(stepper._leaves, devices.load(source, slot), ROWS)
         assert ("shard_map" in str(traced.jaxpr)) == split
         steps.append((stepper.step(source, slot), stepper.snapshot()))
@@ -70,6 +71,7 @@ def check(kind):
 
 
 if __name__ == "__main__":
-    assert set(CASES) == set(_SPLITTABLE)
+    kinds = [getattr(models, name) for name in models.__all__]
+    assert set(CASES) == {kind for kind in kinds if vars(kind).get("splits_batches")}
     for kind in CASES if "--all" in sys.argv else [models.MLP]:
         check(kind)

@@ -70,7 +70,8 @@ def test_a_run_saves_its_results_and_its_best_weights(run):
     assert result["test"]["accuracy"] == 1 and result["devices"] == 1
     assert result["examples"] == {"train": 58, "validation": 14, "test": 18}
     best = min(history(run.folder), key=lambda record: record["validation"]["loss"])
-    assert (result["validation"], result["kept_step"]) == (best["validation"], best["step"])
+    assert result["validation"].items() >= best["validation"].items()
+    assert result["kept_step"] == best["step"]
 
 
 def test_the_commands_use_a_saved_run(run, fnn, table, tmp_path):

@@ -15,7 +15,8 @@ RUNS = sorted(path.parent.relative_to(SAVED) for path in SAVED.glob("*/*/config.
 def test_a_saved_run_gives_its_recorded_result(name, monkeypatch):
     monkeypatch.chdir(SAVED / name.parent)  # Its data lies beside it.
     run = training.load(name.name)
-    assert run.evaluate() == pytest.approx(run.result["test"], rel=1e-4)
+    metrics, recorded = run.evaluate(), run.result["test"]
+    assert {name: metrics[name] for name in recorded} == pytest.approx(recorded, rel=1e-4)
 
 
 def test_a_saved_checkpoint_resumes(tmp_path, monkeypatch, capsys):

@@ -34,6 +34,8 @@ class TrainConfig(Section, frozen=True):
     keep_best: bool = True
     patience: NonNegative = 0
     average: Fraction = 0.0
+    precision: Literal["float32", "bfloat16"] = "float32"
+    freeze: tuple[str, ...] = ()
     checkpoint_seconds: Annotated[float, msgspec.Meta(ge=0)] = 60.0
 
 

@@ -158,7 +158,7 @@ def _key_types(settings: Mapping[str, Any]) -> dict[str, Any]:
         for member in msgspec.structs.fields(section):
             key = f"{name}.{member.name}"
             types[key] = member.type
-            if typing.get_origin(member.type) is dict:
+            if dict in map(typing.get_origin, (member.type, *typing.get_args(member.type))):
                 types |= {inner: Any for inner in settings if inner.startswith(f"{key}.")}
     return types
 

@@ -38,8 +38,7 @@ MODELS: list[type[ModelConfig]] = [
 ]
 
 TASKS: list[type[Task]] = [
-    _supervised.Classification,
-    _supervised.Regression,
+    _supervised.SupervisedArrays,
     _reconstruction.Reconstruction,
     _text.NextCharacter,
     _trees.TreeLabelling,

@@ -14,10 +14,10 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 def initial_model(section: ModelConfig, task: Task, seed: int) -> nnx.Module:
     """A model for ``task``, with random weights."""
     if not isinstance(task, section.tasks):
-        able = " or ".join(str(kind.__struct_config__.tag) for kind in section.tasks)
+        able = " or ".join(repr(kind.__struct_config__.tag) for kind in section.tasks)
         raise ValueError(
-            f"model.kind = {section.__struct_config__.tag!r} does {able}, but the data section "
-            f"asks for {task.__struct_config__.tag}."
+            f"model.kind = {section.__struct_config__.tag!r} is for {able} tasks, but the data "
+            f"section asks for {task.problem}."
         )
 
     def build(seed: jax.Array) -> tuple[nnx.GraphDef, nnx.State]:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from functional_nn._atomic import write_atomically
-from functional_nn.data import Slot, Splits, plan_epoch, same_data
+from functional_nn.data import Slot, Splits, plan_epoch
 from functional_nn.training.config._config import Config
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._step import Evaluator, Stepper, accumulate, means
@@ -22,7 +22,6 @@ from functional_nn.training.storage._folder import CHECKPOINT, METRICS, WEIGHTS
 from functional_nn.training.storage._saved import (
     Progress,
     check_fit,
-    decode_checkpoint,
     encode_arrays,
 )
 from functional_nn.training.tasks._flat import Arrays, FlatModel, to_host
@@ -46,18 +45,20 @@ class Loop:
         folder: Path,
         devices: Devices,
         display: Display,
+        progress: Progress,
     ) -> None:
         self._settings, self._seed = config.train, config.seed
-        self._task, self._splits, self._folder = task, splits, folder
+        self.task, self._splits, self._folder = task, splits, folder
         self._devices, self._display = devices, display
+        self.monitor = config.train.monitor or task.monitor
         batch_size = config.train.batch_size
         self._epoch_steps = len(plan_epoch(splits.train, batch_size))
         self._steps = config.train.epochs * self._epoch_steps
         self._steps = min(self._steps, config.train.steps or self._steps)
         optimizer = config.optimizer.build(self._steps)
-        self._stepper = Stepper(flat, weights, task, optimizer, config.train.average, devices)
+        self._stepper = Stepper(flat, weights, task, optimizer, config.train, devices)
         self.evaluate = Evaluator(flat, task, config.train.eval_batch_size or batch_size, devices)
-        self.progress = Progress(splits.fingerprint())
+        self.progress = progress
         self._best: dict[str, np.ndarray] = {}
         self._never_finite = _non_finite(self._stepper.snapshot())  # Such as a mask of -inf.
         self._unread: dict[str, jax.Array] = {}
@@ -66,18 +67,13 @@ class Loop:
         if config.train.patience and not len(splits.validation):
             raise ValueError("train.patience needs validation data, and there is none.")
 
-    def restore(self, checkpoint: bytes) -> None:
-        """Continues from the contents of a checkpoint."""
-        path = self._folder / CHECKPOINT
-        arrays, progress = decode_checkpoint(checkpoint, path)
-        if not same_data(self.progress.fingerprint, progress.fingerprint):
-            raise ValueError(f"The data has changed since the run in {self._folder} started.")
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        """Continues from the arrays of a checkpoint."""
         best = [name for name in arrays if name.startswith(_BEST)]
         self._best = {name.removeprefix(_BEST): arrays.pop(name) for name in best}
-        check_fit(arrays, self._stepper.snapshot(), path)
+        check_fit(arrays, self._stepper.snapshot(), self._folder / CHECKPOINT)
         self._stepper.restore(arrays)
-        self.progress = progress
-        self._display.say(f"Resuming after step {progress.step} of {self._steps}")
+        self._display.say(f"Resuming after step {self.progress.step} of {self._steps}")
 
     def run(self) -> dict[str, np.ndarray]:
         """Trains to the end, and returns the weights to keep."""
@@ -142,27 +138,31 @@ class Loop:
         """Evaluates, and adds a line to the metrics."""
         self._read_metrics()
         progress = self.progress
-        metrics = {"train": means(self._task, progress.sums)}
+        metrics = {"train": means(self.task, progress.sums)}
         progress.sums = {}
         if len(self._splits.validation):
             weights = self._stepper.weights()
-            metrics["validation"], _ = self.evaluate(weights, self._splits.validation)
-            self._track_best(metrics["validation"], weights)
+            scores, _ = self.evaluate(weights, self._splits.validation)
+            self._track_best(scores, weights)
+            metrics["validation"] = {
+                name: x for name, x in scores.items() if "/" not in name or name == self.monitor
+            }
         self._count_time()
         epoch = -(-progress.step // self._epoch_steps)
         place = {"epoch": epoch, "step": progress.step, "seconds": round(progress.seconds, 3)}
         progress.history.append(place | metrics)
         self._write_metrics(append=True)
-        parts = [f"{split} {describe_metrics(values)}" for split, values in metrics.items()]
+        shown = [*metrics["train"], self.monitor]
+        parts = [f"{split} {describe_metrics(values, shown)}" for split, values in metrics.items()]
         self._display.say(" | ".join([f"epoch {epoch}, {progress.seconds:.1f} s", *parts]))
 
     def _track_best(self, metrics: dict[str, float], weights: Arrays) -> None:
-        progress, monitor = self.progress, self._settings.monitor or self._task.monitor
+        progress, monitor = self.progress, self.monitor
         if not math.isfinite(metrics["loss"]):
             raise self._diverged("The validation loss")
         if monitor not in metrics:
             raise ValueError(f"train.monitor = {monitor!r}: choose from {', '.join(metrics)}.")
-        sign = -1 if "accuracy" in monitor or "bleu" in monitor else 1
+        sign = -1 if self.task.rises(monitor) else 1
         score = (sign * metrics[monitor], metrics["loss"])  # The loss settles ties.
         progress.evaluations_since_best += 1
         if progress.best_score is None or score < progress.best_score:

@@ -1,6 +1,8 @@
 """The compiled training step and evaluation, and the state that they carry."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from jax import Array
 
 from functional_nn import optimizers
 from functional_nn.data import Slot, Source, plan_epoch
+from functional_nn.training.config._config import TrainConfig
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.tasks._flat import Arrays, FlatModel, jit_once, to_host
 from functional_nn.training.tasks._task import Measure, Task
@@ -69,14 +72,18 @@ class Stepper:
         weights: Arrays,
         task: Task,
         optimizer: optax.GradientTransformation,
-        average: float,
+        settings: TrainConfig,
         devices: Devices,
     ) -> None:
         self._flat, self._task, self._optimizer = flat, task, optimizer
-        self._average, self._devices = average, devices
-        parameters = {name: weights[name] for name in flat.parameter_names}
+        self._average, self._precision, self._devices = (
+            settings.average,
+            settings.precision,
+            devices,
+        )
+        parameters = {name: weights[name] for name in flat.learning_names}
         state = {"weights": weights, "optimizer": jit_once(optimizer.init)(parameters)}
-        if average:
+        if self._average:
             state |= {"average": weights, "averaged_steps": np.int32(0)}
         leaves, self._tree = jax.tree.flatten_with_path(state)
         self._names = [_saved_name(path) for path, _ in leaves]
@@ -105,7 +112,7 @@ class Stepper:
     def _update(self, leaves: list[Array], batch: dict[str, Array]) -> tuple[list[Array], Any]:
         state = jax.tree.unflatten(self._tree, leaves)
         weights = state["weights"]
-        parameters = {name: weights[name] for name in self._flat.parameter_names}
+        parameters = {name: weights[name] for name in self._flat.learning_names}
         others = {name: array for name, array in weights.items() if name not in parameters}
         if self._devices.count > 1 and self._flat.can_split_batches:
             summed = self._devices.sum_of_shares(partial(self._gradients, of_mean=False))
@@ -127,7 +134,8 @@ class Stepper:
                     return new
                 return (new + decay * (old - new)).astype(new.dtype)
 
-            state["average"] = jax.tree.map(blend, state["average"], state["weights"])
+            for name in state["weights"].keys() - self._flat.frozen_names:
+                state["average"][name] = blend(state["average"][name], state["weights"][name])
         return jax.tree.leaves(state), sums
 
     def _gradients(
@@ -142,7 +150,10 @@ class Stepper:
             updated = {name: arrays[name] for name in others}
             return total / _loss_count(sums) if of_mean else total, (sums, updated)
 
-        gradients, (sums, updated) = jax.grad(loss, has_aux=True)(parameters)
+        # JAX's own "float32" means the highest precision, which would rule out Winograd.
+        is_narrow = self._precision != "float32"
+        with jax.default_matmul_precision(self._precision) if is_narrow else nullcontext():
+            gradients, (sums, updated) = jax.grad(loss, has_aux=True)(parameters)
         return (gradients, sums), updated
 
 
@@ -160,7 +171,7 @@ class Evaluator:
 
     def __call__(
         self, weights: Arrays, source: Source, on_batch: Callable[[float], None] | None = None
-    ) -> tuple[dict[str, float], np.ndarray | None]:
+    ) -> tuple[dict[str, float], Any]:
         """The metrics, and the task's predictions in the order of ``source``."""
         sums: Sums = {}
         rows, predictions = [], []
@@ -171,8 +182,18 @@ class Evaluator:
             accumulate(sums, batch_sums)
             if predicted is not None:
                 rows.append(slot.rows)
-                predictions.append(np.asarray(predicted)[: len(slot.rows)])
+                predictions.append(predicted)
             if on_batch:
                 on_batch(done / len(slots))
-        ordered = np.concatenate(predictions)[np.argsort(np.concatenate(rows))] if rows else None
-        return means(self._task, sums), ordered
+        metrics = means(self._task, sums)
+        if not rows:
+            return metrics, None
+        order = np.argsort(np.concatenate(rows))
+
+        def join(*batches: Array) -> np.ndarray:
+            parts = zip(batches, rows, strict=True)
+            return np.concatenate([np.asarray(part)[: len(own)] for part, own in parts])[order]
+
+        ordered = jax.tree.map(join, *predictions)
+        is_sound = math.isfinite(metrics["loss"])
+        return metrics | (self._task.score(ordered) if is_sound else {}), ordered

@@ -1,6 +1,6 @@
 """What a run shows while it goes: a progress bar on a terminal, and a line per evaluation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import TracebackType
 from typing import Self
 
@@ -9,10 +9,18 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 
 from functional_nn._progress import watcher
 
+_MOST_IN_A_LINE = 4
 
-def describe_metrics(metrics: Mapping[str, float]) -> str:
-    """Such as ``loss 0.0312, accuracy 0.9904``."""
-    return ", ".join(f"{name} {_rounded(value)}" for name, value in metrics.items())
+
+def describe_metrics(metrics: Mapping[str, float], only: Collection[str] = ()) -> str:
+    """Such as ``loss 0.0312, accuracy 0.9904``, without details such as ``recall/cat``.
+
+    Of very many, it gives ``only`` these.
+    """
+    names = [name for name in metrics if "/" not in name or name in only]
+    if only and len(names) > _MOST_IN_A_LINE:
+        names = [name for name in names if name in only]
+    return ", ".join(f"{name} {_rounded(metrics[name])}" for name in names)
 
 
 def _rounded(value: float) -> str:

@@ -8,6 +8,9 @@ import numpy as np
 
 _MAX_SHOWN_CLASSES = 40
 _MAX_COUNTED_CLASSES = 20
+_MAX_CURVES = 10
+_MAX_PANELS = 4
+_MAX_POINTS = 5000
 
 
 def _figure(width: float, height: float) -> Any:
@@ -16,12 +19,13 @@ def _figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height))
 
 
-def draw_curves(history: Sequence[Mapping[str, Any]], path: Path) -> None:
-    """A panel for each metric in the lines of ``metrics.jsonl``."""
+def draw_curves(history: Sequence[Mapping[str, Any]], monitor: str, path: Path) -> None:
+    """A panel for each of the first metrics in ``metrics.jsonl``, and for the monitored one."""
     if not history:
         return
     splits = [split for split in ("train", "validation") if split in history[0]]
     names = list(dict.fromkeys(name for split in splits for name in history[0][split]))
+    names = [name for i, name in enumerate(names) if i < _MAX_PANELS - 1 or name == monitor]
     figure = _figure(4.5 * len(names), 3.5)
     margins = {"left": 0.17 / len(names), "right": 0.98, "bottom": 0.15, "wspace": 0.25}
     panels = figure.subplots(1, len(names), squeeze=False, gridspec_kw=margins)[0]
@@ -29,7 +33,8 @@ def draw_curves(history: Sequence[Mapping[str, Any]], path: Path) -> None:
         for colour, split in enumerate(splits):
             if points := [(r["step"], r[split][name]) for r in history if name in r[split]]:
                 axes.plot(*zip(*points, strict=True), f"C{colour}.-", label=split)
-        axes.set(title=name, xlabel="step")
+        axes.set_title(name, parse_math=False)
+        axes.set_xlabel("step")
         axes.grid(alpha=0.3)
     panels[0].legend(loc="upper right")
     figure.savefig(path)
@@ -63,6 +68,40 @@ def draw_confusion(
         for row, column in np.argwhere(shares):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], color=colour, ha="center", va="center")
+    figure.savefig(path)
+
+
+def draw_rankings(rankings: Mapping[str, Any], path: Path) -> None:
+    """Each class's ROC and precision-recall curve; of many classes, those with the lowest AUC."""
+    areas = {name: each.metrics()["auc"] for name, each in rankings.items() if each}
+    if not areas:
+        return
+    figure = _figure(9, 4.2)
+    margins = {"left": 0.07, "right": 0.98, "bottom": 0.13, "top": 0.92}
+    roc, precision = figure.subplots(1, 2, gridspec_kw=margins)
+    shown = sorted(areas, key=areas.__getitem__)[:_MAX_CURVES]
+    curves = [roc.plot(*rankings[name].roc())[0] for name in shown]
+    for name in shown:
+        precision.step(*rankings[name].recalls_and_precisions(), where="pre")
+    roc.plot([0, 1], [0, 1], "k:")
+    legend = roc.legend(curves, [f"{n[:20]}: AUC {areas[n]:.3f}" for n in shown], loc="lower right")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
+    precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
+    figure.savefig(path)
+
+
+def draw_estimates(truth: np.ndarray, estimates: np.ndarray, path: Path) -> None:
+    """Predicted against true values, each ``[examples, targets]``, for the first few targets."""
+    count, every = min(truth.shape[1], _MAX_PANELS), -(-len(truth) // _MAX_POINTS)
+    figure = _figure(5 * count, 4.5)
+    margins = {"left": 0.18 / count, "right": 0.98, "top": 0.95, "wspace": 0.3}
+    for index, axes in enumerate(figure.subplots(1, count, squeeze=False, gridspec_kw=margins)[0]):
+        x, y = truth[::every, index], estimates[::every, index]
+        axes.plot(x, y, ".", alpha=0.4)
+        axes.plot([x.min(), x.max()], [x.min(), x.max()], "k:")
+        axes.set(xlabel="true", ylabel="predicted")
     figure.savefig(path)
 
 

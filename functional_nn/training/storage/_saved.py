@@ -1,7 +1,7 @@
 """The versioned formats of a run's weights, checkpoint and task. None of them holds code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Union
 
@@ -12,9 +12,10 @@ import safetensors
 import safetensors.numpy
 
 from functional_nn.training.config._registry import TASKS
+from functional_nn.training.storage._folder import TASK
 from functional_nn.training.tasks._task import Task
 
-FORMAT_VERSION = 1
+_ARRAYS_VERSION, _TASK_VERSION = 1, 2
 
 # safetensors.numpy writes bfloat16, but its reader does not know it.
 _DTYPES: dict[str, Any] = {"BOOL": np.bool_, "BF16": jnp.bfloat16, "C64": np.complex64} | {
@@ -37,7 +38,7 @@ class Progress(msgspec.Struct):
 
 def encode_arrays(arrays: Mapping[str, np.ndarray], details: Any = None) -> bytes:
     """A safetensors file. Its one metadata entry keeps equal weights equal byte for byte."""
-    record = msgspec.json.encode({"version": FORMAT_VERSION, "details": details}).decode()
+    record = msgspec.json.encode({"version": _ARRAYS_VERSION, "details": details}).decode()
     # safetensors writes an array's buffer as it lies, whatever its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(contiguous, {"functional_nn": record})
@@ -54,7 +55,7 @@ def decode_arrays(content: bytes, path: Path) -> tuple[dict[str, np.ndarray], An
         raise ValueError(f"{path} is truncated or damaged: {error}") from error
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     record = json.loads((header.get("__metadata__") or {}).get("functional_nn", "{}"))
-    _check_version(record.get("version", FORMAT_VERSION), path)
+    _check_version(record.get("version", _ARRAYS_VERSION), _ARRAYS_VERSION, path)
     return arrays, record.get("details")
 
 
@@ -80,19 +81,23 @@ def check_fit(found: Mapping[str, Any], needed: Mapping[str, Any], path: Path) -
             )
 
 
-def encode_task(task: Task) -> bytes:
-    """The task and its preprocessing, as JSON."""
-    return msgspec.json.encode({"version": FORMAT_VERSION, "task": task})
+def encode_task(task: Task) -> dict[str, bytes]:
+    """The files that hold the task and its preprocessing, by name, in the order to write them."""
+    bare = msgspec.structs.replace(task, **dict.fromkeys(task.files, b""))
+    record = msgspec.json.encode({"version": _TASK_VERSION, "task": bare})
+    return {name: getattr(task, field) for field, name in task.files.items()} | {TASK: record}
 
 
-def decode_task(content: bytes, path: Path) -> Task:
-    """The task of :func:`encode_task`."""
+def decode_task(read: Callable[[str], bytes], folder: Path) -> Task:
+    """The task of :func:`encode_task`, given a way to ``read`` the files of ``folder`` by name."""
     try:
-        record = msgspec.json.decode(content, type=_TaskRecord)
-        _check_version(record.version, path)
-        return msgspec.json.decode(record.task, type=Union[*TASKS])
+        record = msgspec.json.decode(read(TASK), type=_TaskRecord)
+        _check_version(record.version, _TASK_VERSION, folder / TASK)
+        content = _with_head(record.task) if record.version == 1 else record.task
+        task = msgspec.json.decode(content, type=Union[*TASKS])
     except msgspec.DecodeError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise ValueError(f"{folder / TASK} is damaged: {error}") from error
+    return msgspec.structs.replace(task, **{key: read(name) for key, name in task.files.items()})
 
 
 class _TaskRecord(msgspec.Struct):
@@ -100,9 +105,18 @@ class _TaskRecord(msgspec.Struct):
     task: msgspec.Raw
 
 
-def _check_version(version: int, path: Path) -> None:
-    if version != FORMAT_VERSION:
+def _with_head(content: msgspec.Raw) -> bytes:
+    """Version 1 had a task for classification and one for regression, where there are now heads."""
+    task = msgspec.json.decode(content, type=dict)
+    if task.get("kind") in ("classification", "regression"):
+        head = {"names" if key == "classes" else key: value for key, value in task.items()}
+        task = {"kind": "supervised", "inputs": head.pop("inputs", None), "head": head}
+    return msgspec.json.encode(task)
+
+
+def _check_version(version: int, newest: int, path: Path) -> None:
+    if version not in range(1, newest + 1):
         raise ValueError(
-            f"{path} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade functional-nn."
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{newest}. Upgrade functional-nn."
         )

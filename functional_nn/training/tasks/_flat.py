@@ -1,6 +1,7 @@
 """A Flax module as named, plain arrays, which `jax.jit` takes far faster than `nnx.jit` does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -8,20 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from functional_nn import models
-
 Arrays = dict[str, Any]
-
-# Given a share of a batch under `shard_map`, these draw what they would for the whole of it.
-_SPLITTABLE = (
-    models.MLP,
-    models.CNN,
-    models.Autoencoder,
-    models.CharacterRNN,
-    models.TreeLSTM,
-    models.GRUTranslator,
-    models.Transformer,
-)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -35,18 +23,39 @@ def _named(state: Any) -> Arrays:
     }
 
 
-class FlatModel:
-    """The structure of a model, without its arrays. Random keys travel as their integer data."""
+def _lies_in(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
 
-    def __init__(self, model: nnx.Module) -> None:
+
+class FlatModel:
+    """The structure of a model, without its arrays. Random keys travel as their integer data.
+
+    Args:
+        model: The module.
+        frozen: Names or patterns of modules and parameters that do not learn. Such a module stays
+            in evaluation mode.
+    """
+
+    def __init__(self, model: nnx.Module, frozen: Iterable[str] = ()) -> None:
         self._graph, state = nnx.split(model)
         leaves = _named(state)
         self._tree: Any = jax.tree.structure(state)
         self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
         self.names = list(leaves)
         self.parameter_names = list(_named(nnx.filter_state(state, nnx.Param)))
-        self.has_batch_statistics = bool(nnx.filter_state(state, nnx.BatchStat))
-        self.can_split_batches = type(model) in _SPLITTABLE and not self.has_batch_statistics
+        self._frozen = tuple(frozen)
+        for pattern in self._frozen:
+            if not any(_lies_in(name, [pattern]) for name in self.names):
+                parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in self.names))
+                raise ValueError(f"Cannot freeze {pattern!r}: the model's parts are {parts}.")
+        self.frozen_names = {name for name in self.names if _lies_in(name, self._frozen)}
+        self.learning_names = [n for n in self.parameter_names if n not in self.frozen_names]
+        statistics = _named(nnx.filter_state(state, nnx.BatchStat))
+        self.has_batch_statistics = bool(statistics.keys() - self.frozen_names)
+        # Given a share of a batch under `shard_map`, such a model draws what it would for the whole
+        # of it. A subclass may draw more, so it must say so for itself.
+        splits_batches = vars(type(model)).get("splits_batches", False)
+        self.can_split_batches = splits_batches and not self.has_batch_statistics
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FlatModel) and (self._graph, self._tree) == (
@@ -75,6 +84,10 @@ class FlatModel:
         ]
         model = nnx.merge(self._graph, self._tree.unflatten(leaves))
         (model.train if training else model.eval)()
+        if training and self._frozen:
+            for path, module in nnx.iter_modules(model):
+                if _lies_in(".".join(map(str, path)), self._frozen):
+                    module.eval()
         return model
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import jax
 import msgspec
-import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -27,24 +26,42 @@ class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
     """What a model is trained to do. Its fields are the preprocessing that is saved with a run."""
 
-    # The validation metric that picks the best weights, unless the config names another.
-    monitor: ClassVar[str] = "loss"
+    # The metrics that are better when higher.
+    rising: ClassVar[tuple[str, ...]] = ("accuracy",)
+    # Fields of type `bytes` that a run keeps as files of their own, with those files' names.
+    files: ClassVar[dict[str, str]] = {}
+
+    @property
+    def problem(self) -> str:
+        """A word for what is learnt."""
+        return str(self.__struct_config__.tag)
+
+    @property
+    def monitor(self) -> str:
+        """The validation metric that picks the best weights, unless the config names another."""
+        return "loss"
+
+    def rises(self, metric: str) -> bool:
+        """Whether a metric is better when higher."""
+        return metric in self.rising
 
     def describe(self) -> str:
         """A few words that say what the model does."""
-        return str(self.__struct_config__.tag).replace("_", " ").capitalize()
+        return self.problem.replace("_", " ").capitalize()
 
     def details(self) -> list[str]:
         """Lines on what was made of the data, for a user to check."""
         return []
 
-    def measure(
-        self, model: Any, batch: Mapping[str, Array], *, training: bool
-    ) -> dict[str, Measure]:
-        """Per-example metrics of a batch, under ``jit``. The loop averages them.
+    def precompute(self, model: Any, splits: Splits) -> Splits:
+        """The splits to train on when part of ``model`` is frozen: a place to run that once."""
+        return splits
+
+    def measure(self, model: Any, batch: Mapping[str, Array], *, training: bool) -> dict[str, Any]:
+        """Each metric's :data:`Measure` on a batch, under ``jit``. The loop averages them.
 
         ``"loss"`` is required, and is what training minimises. ``"prediction"``, when evaluating,
-        is not averaged: it is collected for :meth:`report`.
+        is not averaged: it is any tree of arrays, collected for :meth:`score` and :meth:`report`.
         """
         raise NotImplementedError
 
@@ -52,8 +69,24 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """The metrics to record, from the means of :meth:`measure`: a place to derive others."""
         return means
 
+    def score(self, predictions: Any) -> dict[str, float]:
+        """Metrics that need all of a split's predictions at once.
+
+        A name with a slash, such as ``recall/cat``, is a detail: only results hold it, unless it is
+        monitored.
+        """
+        return {}
+
+    def calibrated(self, predictions: Any) -> Self:
+        """With what is chosen on the validation split after training, or for None without it."""
+        return self
+
+    def verdict(self, metrics: dict[str, float]) -> list[str]:
+        """Lines that say what a run's last metrics are worth."""
+        return []
+
     def report(
-        self, model: Any, source: Source, predictions: np.ndarray | None, folder: Path | None
+        self, model: Any, source: Source, predictions: Any, folder: Path | None
     ) -> dict[str, float]:
         """Metrics that are too dear for each epoch. Writes pictures or samples into ``folder``.
 
@@ -76,6 +109,18 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """The lines that ``fnn predict`` prints."""
         return map(str, predictions)
 
+    def format_probabilities(self, predictions: Any) -> Iterable[str]:
+        """The lines of ``--probabilities``: a header of the classes, then each example's."""
+        raise ValueError("--probabilities needs a classifier of tables, images, arrays or texts.")
+
+    def columns(self, predictions: Any) -> dict[str, Any]:
+        """The columns that ``fnn predict --out`` writes, by name."""
+        return {"prediction": list(self.format(predictions))}
+
+    def embed(self, model: Any, *inputs: Any) -> "Embedded":
+        """The vector that the model makes of each example, before its last layer."""
+        raise ValueError(f"This run ({self.problem}) has no vectors to give.")
+
     def forward(self, model: Any, *inputs: Array) -> Any:
         """The model with whatever preprocessing runs under ``jit``: the function to export."""
         return model(*inputs)
@@ -83,6 +128,29 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The inputs of :meth:`forward`, for a batch size that may be symbolic."""
         raise NotImplementedError
+
+    def from_raw(self, model: Any, *inputs: Array) -> Any:
+        """:meth:`forward`, after any arithmetic that the readers would otherwise do."""
+        return self.forward(model, *inputs)
+
+    def export_notes(self) -> dict[str, Any]:
+        """What the user of an exported file needs to know, such as the classes' names."""
+        return {"values": "estimates"}
+
+    def export_files(self) -> dict[str, bytes]:
+        """What goes beside an exported file, by the suffix that is added to its name."""
+        return {name: getattr(self, field) for field, name in self.files.items()}
+
+    def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
+        """Writes a KANN file, and returns the :meth:`export_notes` that differ for it."""
+        raise ValueError(f"KANN cannot hold this run ({self.problem}). Export it as .stablehlo.")
+
+
+class Embedded(NamedTuple):
+    """Each example's vector, and its file, for images."""
+
+    vectors: Any
+    files: list[str]
 
 
 class DataConfig(Section, frozen=True, tag_field="kind"):
@@ -102,12 +170,20 @@ class ModelConfig(Section, frozen=True, tag_field="kind"):
     # The tasks that the model can do.
     tasks: ClassVar[tuple[type[Task], ...]] = (Task,)
 
+    def prepare(self, data: Any, seed: int, saved: Any = None, **given: Any) -> tuple[Task, Splits]:
+        """:meth:`DataConfig.prepare`, for a model that has a say in how its data is encoded."""
+        return data.prepare(seed, saved, **given)
+
     def build(self, task: Any, rngs: nnx.Rngs) -> nnx.Module:
         """A model of the right size for ``task``. It may be called under ``jit``."""
         raise NotImplementedError
 
     def start(self, model: Any) -> None:
         """Prepares the model of a new run in place, such as by loading pretrained weights."""
+
+    def frozen(self, model: Any) -> Iterable[str]:
+        """The modules and parameters that do not learn, by names such as ``"blocks.0"``."""
+        return ()
 
     def store(self, folder: Path) -> None:
         """Copies any file that :meth:`build` needs into a new run's folder."""

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from functional_nn import data
+from functional_nn import data, kann
 from functional_nn._progress import track
 from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source, plan_epoch
+from functional_nn.kann._conversion import Affine
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Task
 
@@ -30,9 +31,10 @@ class ArrayTask(Task, frozen=True):
         """The shape of one example, as the model sees it."""
         return self.inputs.shape
 
-    def describe(self) -> str:
-        target = f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
-        return Task.describe(self) + target
+    @property
+    def of_target(self) -> str:
+        """Such as `` of 'price'``, if the target has a name."""
+        return f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
 
     def details(self) -> list[str]:
         if isinstance(self.inputs, Columns):
@@ -48,6 +50,34 @@ class ArrayTask(Task, frozen=True):
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (jax.ShapeDtypeStruct((batch, *self.input_shape), jnp.float32),)
+
+    def from_raw(self, model: Any, *inputs: Array) -> Any:
+        if not isinstance(self.inputs, Columns):
+            return self.forward(model, *inputs)
+        mean, scale = self._scaling()
+        return self.forward(model, (inputs[0] - mean) / scale)
+
+    def export_notes(self) -> dict[str, Any]:
+        if not isinstance(self.inputs, Columns):
+            return Task.export_notes(self)
+        return Task.export_notes(self) | {"features": [each.name for each in self.inputs.inputs]}
+
+    def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
+        kann.save([*self.kann_opening(), model], path, input_shape=self.input_shape)
+        return {}
+
+    def kann_opening(self) -> list[Affine]:
+        """The steps that standardise a KANN file's input."""
+        mean, scale = self._scaling()
+        return [Affine(shift=-mean), Affine(scale=1 / scale)]
+
+    def _scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and scale that standardise the last axis."""
+        if isinstance(self.inputs, Columns):
+            _, mean, scale = zip(*self.inputs.inputs, strict=True)
+        else:
+            mean, scale = tuple(self.inputs.mean or [0]), tuple(self.inputs.scale or [1])
+        return np.array(mean, np.float32), np.array(scale, np.float32)
 
     def read(self, *inputs: Any) -> Source:
         if isinstance(self.inputs, Columns):

@@ -9,19 +9,19 @@ import numpy as np
 
 from functional_nn import data
 from functional_nn._progress import log
-from functional_nn.data import ArraySource, Augmentation, Columns, Examples, Scaling, Splits
-from functional_nn.training.tasks._task import DataConfig, Fraction, NonNegative, Positive
+from functional_nn.data import ArraySource, Augmentation, Examples, Scaling, Splits
+from functional_nn.training.tasks._task import Fraction, NonNegative, Positive
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
-from functional_nn.training.tasks.arrays._supervised import Classification, Regression
+from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
+from functional_nn.training.tasks.heads._options import SupervisedData
 
-Problem = Literal["auto", "classification", "regression", "reconstruction"]
 # Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
 _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
 _Rows = dict[str, tuple[Examples, np.ndarray]]
 
 
-class LabelledData(DataConfig, frozen=True):
+class LabelledData(SupervisedData, frozen=True):
     """What tables and images share. A split without a file of its own is cut from ``path``."""
 
     path: Path | None = None
@@ -30,8 +30,6 @@ class LabelledData(DataConfig, frozen=True):
     labels_path: Path | None = None
     validation: Fraction = 0.1
     test: Fraction = 0.2
-    task: Problem = "auto"
-    label_smoothing: Fraction = 0.0
 
     def held_out_paths(self) -> dict[str, Path]:
         paths = {"validation": self.validation_path, "test": self.test_path}
@@ -69,34 +67,12 @@ class LabelledData(DataConfig, frozen=True):
         cuts = {name: (pool, rows) for name, rows in zip(Splits._fields, cut, strict=True)}
         return cuts | own | {"train": cuts["train"]}
 
-    def problem(self, pool: Examples, saved: Any) -> str:
-        """The kind of task: the saved one, the one asked for, or what the targets look like."""
-        if saved is not None:
-            return saved.__struct_config__.tag
-        if self.task != "auto":
-            return self.task
-        return "classification" if data.are_classes(pool) else "regression"
-
     def new_task(self, problem: str, inputs: Any, rows: _Rows) -> ArrayTask:
-        """A task whose targets' scaling is learnt from the training rows."""
-        pool, train_rows = rows["train"]
+        """A task whose head is learnt from the training rows."""
         if problem == "reconstruction":
             return Reconstruction(inputs)
-        if problem == "regression":
-            values = data.target_values(pool)[train_rows]
-            scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
-            return Regression(inputs, values.mean(axis=0).tolist(), scale.tolist())
-        classes = data.class_names([pool])
-        if len(classes) < 2:
-            raise ValueError(f"{pool.origin} has only one class, {classes[0]!r}.")
-        if len(classes) > max(100, len(pool.x) // 2):
-            target = f", {inputs.target!r}," if isinstance(inputs, Columns) else ""
-            raise ValueError(
-                f"{pool.origin}: the target{target} has {len(classes)} different values in "
-                f"{len(pool.x)} examples, so it does not look like classes. "
-                "Check data.target and data.task."
-            )
-        return Classification(inputs, classes, self.label_smoothing)
+        head = self.new_head(problem, rows, getattr(inputs, "target", None))
+        return SupervisedArrays(inputs, head)
 
     def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
         """How arrays are standardised."""

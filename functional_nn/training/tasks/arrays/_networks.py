@@ -15,15 +15,15 @@ from functional_nn import models
 from functional_nn.models._resnet import Stem
 from functional_nn.training.tasks._task import Fraction, ModelConfig, Positive, Task
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
-from functional_nn.training.tasks.arrays._supervised import Classification, Regression
+from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
 
 _Widths = tuple[Positive, ...]
 
 
 class _Predictor(ModelConfig, frozen=True):
-    tasks: ClassVar[tuple[type[Task], ...]] = (Classification, Regression)
+    tasks: ClassVar[tuple[type[Task], ...]] = (SupervisedArrays,)
 
-    def image_shape(self, task: Classification | Regression) -> tuple[int, ...]:
+    def image_shape(self, task: SupervisedArrays) -> tuple[int, ...]:
         if len(task.input_shape) != 3:
             raise ValueError(
                 f"model.kind = {self.__struct_config__.tag!r} needs images, but the examples have "
@@ -40,7 +40,7 @@ class MLPConfig(_Predictor, frozen=True, tag="mlp"):
     activation: str = "relu"
     dropout: Fraction = 0.0
 
-    def build(self, task: Classification | Regression, rngs: nnx.Rngs) -> nnx.Module:
+    def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
         return models.MLP(task.input_shape, task.outputs, **asdict(self), rngs=rngs)
 
 
@@ -54,7 +54,7 @@ class CNNConfig(_Predictor, frozen=True, tag="cnn"):
     hidden: _Widths = (128,)
     dropout: Fraction = 0.0
 
-    def build(self, task: Classification | Regression, rngs: nnx.Rngs) -> nnx.Module:
+    def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
         return models.CNN(self.image_shape(task), task.outputs, **asdict(self), rngs=rngs)
 
 
@@ -65,7 +65,7 @@ class ResNetConfig(_Predictor, frozen=True, tag="resnet"):
     blocks: _Widths = (2, 2, 2, 2)
     stem: Stem = "imagenet"
 
-    def build(self, task: Classification | Regression, rngs: nnx.Rngs) -> nnx.Module:
+    def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
         return models.ResNet(self.image_shape(task)[-1], task.outputs, **asdict(self), rngs=rngs)
 
 
@@ -78,7 +78,7 @@ class SqueezeNetConfig(_Predictor, frozen=True, tag="squeezenet"):
     squeeze: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.125
     dropout: Fraction = 0.0
 
-    def build(self, task: Classification | Regression, rngs: nnx.Rngs) -> nnx.Module:
+    def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
         return models.SqueezeNet(self.image_shape(task), task.outputs, **asdict(self), rngs=rngs)
 
 

@@ -50,7 +50,13 @@ class KannTask(Task, frozen=True, tag="kann"):
         return y.swapaxes(0, 1) if _is_sequence(model, Role.OUTPUT) else y
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+        if not self.input_shape:
+            raise ValueError("A recurrent model file has no sequence length to export it with.")
         return (jax.ShapeDtypeStruct((batch, *self.input_shape), jnp.float32),)
+
+    def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
+        kann.save(model, path, **beside)
+        return {}
 
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from functional_nn import kann
 from functional_nn._atomic import write_atomically
 from functional_nn._progress import track
 from functional_nn.data import Source, Splits, read_text
@@ -100,6 +101,13 @@ class NextCharacter(Task, frozen=True, tag="text"):
 
     def format(self, predictions: str) -> Iterable[str]:
         return predictions.split("\n")
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"values": "logits", "symbols": self.vocabulary.numbers}
+
+    def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
+        kann.save([model], path, cost="ce_multi")
+        return {"values": "probabilities"}
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (any_length(batch, "time"),)

@@ -131,6 +131,12 @@ class Translation(Task, frozen=True, tag="translation"):
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (any_length(batch, "length"),)
 
+    def export_notes(self) -> dict[str, Any]:
+        return {"values": "subwords", "lower_case": self.lower_case, "tokenized": self.tokenized}
+
+    def export_files(self) -> dict[str, bytes]:
+        return {"subwords": self.subword_model}
+
     def _as_trained(self, sentence: Sentence) -> Sentence:
         return sentence.conformed(lower=self.lower_case, tokenize=self.tokenized)
 

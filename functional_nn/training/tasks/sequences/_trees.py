@@ -42,7 +42,7 @@ _PREDICTION_ROWS = 64
 class TreeLabelling(Task, frozen=True, tag="trees"):
     """Labels every node. A model maps ``words, left, right`` to logits for each node."""
 
-    monitor: ClassVar[str] = "root_accuracy"
+    rising: ClassVar[tuple[str, ...]] = ("root_accuracy", "node_accuracy")
 
     words: list[str]
     classes: list[str]
@@ -54,6 +54,10 @@ class TreeLabelling(Task, frozen=True, tag="trees"):
     @property
     def outputs(self) -> int:
         return len(self.classes)
+
+    @property
+    def monitor(self) -> str:
+        return "root_accuracy"
 
     def describe(self) -> str:
         return f"Trees of {len(self.words):,} words and {len(self.classes)} classes"
@@ -101,6 +105,9 @@ class TreeLabelling(Task, frozen=True, tag="trees"):
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (any_length(batch, "nodes"),) * 3
+
+    def export_notes(self) -> dict[str, Any]:
+        return {"values": "logits", "classes": self.classes, "symbols": self.vocabulary.numbers}
 
 
 def _logits(model: Any, batch: Mapping[str, Array]) -> Array:

@@ -1,0 +1,1 @@
+"""What a supervised model's outputs mean, whatever its inputs are: classes, labels or numbers."""
