@@ -6,13 +6,14 @@ from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
 from functional_nn.layers._embedding import Embedding
 from functional_nn.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from functional_nn.layers._recurrent import GRU, LSTM, RNN
+from functional_nn.layers._recurrent import GRU, LSTM, RNN, Bidirectional
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
     "BatchNorm",
+    "Bidirectional",
     "Conv1d",
     "Conv2d",
     "ConvTranspose1d",

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
 from functional_nn.layers._arguments import check_rngs
+from functional_nn.ops.core._checks import as_operands
 
 State = Any
 """``[batch, hidden]``, or for an LSTM a pair ``(hidden, cell)`` of that shape."""
@@ -36,11 +37,13 @@ class _Recurrent(nnx.Module):
         learn_initial_state: bool = False,
         kernel_init: Initializer = _LECUN_NORMAL,
         hidden_kernel_init: Initializer = _ORTHOGONAL,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         check_rngs(self, rngs)
         self.in_features, self.hidden_features, self.reverse = in_features, hidden_features, reverse
+        self.dtype = dtype
 
         def kernel(init: Initializer, rows: int) -> nnx.Param:
             # Gate by gate, so that each is orthogonal. In float32, as QR has no half precision.
@@ -65,17 +68,16 @@ class _Recurrent(nnx.Module):
     ) -> tuple[Array, State]:
         """Every step's output and the final state, for ``x`` as ``[batch, time, features]``."""
         scales = self.input_scale, self.hidden_scale
-        return type(self).operator(
-            x,
-            self.input_kernel[...],
-            self.hidden_kernel[...],
-            self.bias[...],
-            state=self._start() if state is None and self.start is not None else state,
-            lengths=lengths,
-            reverse=self.reverse,
-            norm_scales=tuple(scale[...] for scale in scales if scale is not None) or None,
+        arrays = {
+            "x": x,
+            "input_kernel": self.input_kernel[...],
+            "hidden_kernel": self.hidden_kernel[...],
+            "bias": self.bias[...],
+            "state": self._start() if state is None and self.start is not None else state,
+            "norm_scales": tuple(scale[...] for scale in scales if scale is not None) or None,
             **self._own_arguments(),
-        )
+        }
+        return type(self).operator(**self._in_dtype(arrays), lengths=lengths, reverse=self.reverse)
 
     def step(self, x: Array, state: State) -> tuple[Array, State]:
         """The output and new state of one step, for ``x`` of shape ``[batch, features]``."""
@@ -85,7 +87,15 @@ class _Recurrent(nnx.Module):
     def initial_state(self, batch: int) -> State:
         """The state before the first step: zeros, unless it is learnt."""
         shape = batch, self.hidden_features
-        return jax.tree.map(lambda part: jnp.broadcast_to(part, shape), self._start())
+        return jax.tree.map(
+            lambda part: jnp.broadcast_to(part, shape), self._in_dtype(self._start())
+        )
+
+    def _in_dtype(self, tree: Any) -> Any:
+        if self.dtype is None:
+            return tree
+        arrays = as_operands(type(self).__name__, tree, "an input")
+        return jax.tree.map(lambda array: array.astype(self.dtype), arrays)
 
     def _start(self) -> State:
         zeros = jnp.zeros((2, self.hidden_features), self.bias.dtype)
@@ -107,6 +117,7 @@ class RNN(_Recurrent):
         learn_initial_state: Whether the state before the first step is a parameter.
         kernel_init: Initialises each gate's block of the input kernel.
         hidden_kernel_init: Initialises each gate's block of the hidden kernel.
+        dtype: The dtype to compute in; by default that of the input and parameters together.
         param_dtype: The dtype of the parameters.
         rngs: The source of the initial weights.
 
@@ -159,3 +170,47 @@ class LSTM(_Recurrent):
     ) -> None:
         super().__init__(in_features, hidden_features, **options)
         self.bias[...] = self.bias[...].at[:hidden_features].set(forget_bias)
+
+
+class Bidirectional(nnx.Module):
+    """Two recurrent layers that read each sequence from opposite ends.
+
+    Args:
+        kind: ``RNN``, ``GRU`` or ``LSTM``.
+        in_features: The size of the input's last axis.
+        hidden_features: The size of each direction's state, so half that of each output.
+        **options: The other arguments of ``kind``, such as ``rngs``.
+
+    Example:
+        >>> layer = Bidirectional(GRU, 3, 4, rngs=nnx.Rngs(0))
+        >>> outputs, (forward, backward) = layer(jnp.ones((2, 5, 3)), lengths=[5, 2])
+        >>> outputs.shape, backward.shape
+        ((2, 5, 8), (2, 4))
+    """
+
+    def __init__(
+        self, kind: type[_Recurrent], in_features: int, hidden_features: int, **options: Any
+    ) -> None:
+        if not (isinstance(kind, type) and issubclass(kind, _Recurrent)):
+            raise TypeError(
+                f"Bidirectional: kind has type {type(kind).__name__}, but needs to be one of the "
+                "classes RNN, GRU and LSTM, as in Bidirectional(LSTM, 32, 64, rngs=rngs)."
+            )
+        self.forward = kind(in_features, hidden_features, reverse=False, **options)
+        self.backward = kind(in_features, hidden_features, reverse=True, **options)
+
+    def __call__(
+        self,
+        x: Array,
+        states: tuple[State, State] | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+    ) -> tuple[Array, tuple[State, State]]:
+        """Both directions' outputs side by side, the forward one's first, and their final states.
+
+        With ``lengths``, the backward direction starts at each sequence's own last step.
+        """
+        first, second = (None, None) if states is None else states
+        onward, first = self.forward(x, first, lengths=lengths)
+        back, second = self.backward(x, second, lengths=lengths)
+        return jnp.concatenate([onward, back], -1), (first, second)

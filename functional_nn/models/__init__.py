@@ -5,6 +5,7 @@ from functional_nn.models._beam_search import Stationary, beam_search
 from functional_nn.models._block import TransformerBlock
 from functional_nn.models._character_rnn import CharacterRNN, sample_symbols
 from functional_nn.models._cnn import CNN
+from functional_nn.models._decoder import Decoder
 from functional_nn.models._gru_translator import GRUTranslator
 from functional_nn.models._mlp import MLP
 from functional_nn.models._pretrained import pretrained_resnet
@@ -19,6 +20,7 @@ __all__ = [
     "VAE",
     "Autoencoder",
     "CharacterRNN",
+    "Decoder",
     "GRUTranslator",
     "ResNet",
     "SqueezeNet",

@@ -28,6 +28,7 @@ class CharacterRNN(nnx.Module):
     """
 
     splits_batches = True
+    reads_any_length = True  # So evaluation may use longer windows than training did.
 
     def __init__(
         self,

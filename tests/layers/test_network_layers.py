@@ -88,3 +88,24 @@ def test_a_bare_seed_is_refused(layer):
 def test_an_activation_is_checked_when_the_layer_is_made():
     with pytest.raises(TypeError, match=r"Dense: activation is a function, .* 'gelu'"):
         layers.Dense(2, 2, activation=jax.nn.gelu, rngs=nnx.Rngs(0))
+
+
+def test_the_backward_direction_starts_at_each_sequences_own_end():
+    layer, x = layers.Bidirectional(layers.LSTM, 2, 3, rngs=nnx.Rngs(0)), normal(2, 4, 2)
+    outputs, (_, final) = layer(x, lengths=[4, 2])
+    layer.backward.reverse = False
+    back, state = layer.backward(x[1:, 1::-1])
+    want = np.concatenate([layer.forward(x[1:, :2])[0], back[:, ::-1]], -1)
+    assert_allclose(outputs[1], np.pad(want[0], ((0, 2), (0, 0))), atol=1e-6)
+    assert_allclose(np.stack(final)[:, 1:], np.stack(state), atol=1e-6)
+    with pytest.raises(TypeError, match="classes RNN, GRU and LSTM"):
+        layers.Bidirectional(layer.forward, 2, 3)
+
+
+def test_recurrent_layers_compute_in_their_dtype_and_keep_their_parameters():
+    full, half = (layers.GRU(2, 3, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in (None, "bfloat16"))
+    x = normal(2, 4, 2)
+    outputs, state = half(x)
+    assert outputs.dtype == state.dtype == half.initial_state(1).dtype == jnp.bfloat16
+    assert half.hidden_kernel.dtype == jnp.float32
+    assert_allclose(np.float32(outputs), full(x)[0], atol=0.02)

@@ -179,3 +179,16 @@ def test_samples_have_the_tempered_distribution_without_the_banned_symbol():
     keys = jax.random.split(jax.random.key(0), 4000)
     sample = models.sample_symbols(Constant(), jnp.array([1]), keys, 0.5, banned=0)
     np.testing.assert_allclose(np.bincount(sample) / 4000, [0, 0.1, 0.9], atol=0.02)
+
+
+@pytest.mark.parametrize("window", [1, 5])
+def test_the_decoders_steps_equal_a_fresh_reading_of_what_its_window_holds(window):
+    sizes = {"features": 8, "heads": 2, "key_heads": 1, "inner": 8, "depth": 2}
+    model = models.Decoder(7, window, **sizes, rngs=nnx.Rngs(0))
+    symbols = np.random.default_rng(0).integers(7, size=(2, 15))
+    step, whole, state, first = jax.jit(model.step), jax.jit(model), model.initial_state(2), 0
+    for now in range(10):
+        first = now - window // 2 if now - first == window else first
+        logits, state = step(symbols[:, now], state)
+        want = whole(symbols[:, first : first + window])[:, now - first]
+        np.testing.assert_allclose(logits, want, atol=1e-5)

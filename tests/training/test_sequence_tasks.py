@@ -3,11 +3,13 @@
 import math
 
 import jax
+import msgspec
 import numpy as np
 import pytest
 
 from functional_nn import training
 from functional_nn.cli import main
+from functional_nn.training.tasks.sequences._bleu import bleu
 
 NUMBERS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four"}
 QUICK = {"optimizer.learning_rate": 0.02, "data.validation": 0.0, "train.eval_every": 10**6}
@@ -50,6 +52,50 @@ def test_character_models_learn_to_continue_a_text(cell, tmp_path, capsys, monke
         monkeypatch.chdir(tmp_path)
         assert run.predict("b", length=0) == "b"  # A string never opens a file.
         assert printed(capsys, "predict", run.folder, "b", "--set", "length=0") == "aä\n"
+
+
+def test_the_decoder_learns_a_text_and_continues_it_past_its_window(tmp_path):
+    (tmp_path / "text.txt").write_text("aäbä\n" * 400, encoding="utf-8")
+    sizes = {"model.features": 16, "model.heads": 2, "model.inner": 16, "model.depth": 1}
+    data = {"data.path": str(tmp_path / "text.txt"), "data.window": 12}
+    run = train("shakespeare_gpt", tmp_path, data | sizes | {"train.epochs": 15})
+    assert run.result["test"]["loss"] < 0.2
+    assert run.predict("\naä", length=27, temperature=0) == "\n" + "aäbä\n" * 5 + "aäbä"
+
+
+def test_evaluation_keeps_to_the_trained_window_unless_the_model_reads_any_length(tmp_path):
+    (tmp_path / "text.txt").write_text("ab" * 500)
+    settings = {"data.path": str(tmp_path / "text.txt"), "data.window": 5}
+    task, splits = training.read_config("shakespeare_gpt", settings).data.prepare(0)
+    batch, lengths = splits.test.load(np.arange(2), 0, None), []
+
+    def model(symbols):
+        lengths.append(symbols.shape[1])
+        return 9 * np.eye(3, dtype=np.float32)[3 - symbols]  # Each letter follows the other.
+
+    right, counted = task.measure(model, batch, training=False)["accuracy"]
+    assert right.tolist() == counted.tolist() == [40, 40]
+    released = msgspec.convert({"alphabet": "ab", "window": 5}, type(task))
+    released.measure(model, batch, training=False)
+    model.reads_any_length = True
+    task.measure(model, batch, training=False)
+    assert lengths == [5, 40, 40]
+
+
+@pytest.mark.parametrize(
+    ("reference", "translation", "matches"),
+    [
+        ("一只小狗在草地上跑", "一只小狗在草地上跳", 8),
+        ("いぬがはしっている", "いぬがはしっていた", 8),
+        ("แมวกลมมาก", "แมวกลมมาง", 8),
+        ("a big dog runs on the long wet grass", "a big dog runs on the long wet sand", 8),
+    ],
+)
+def test_bleu_counts_characters_in_scripts_without_spaces(reference, translation, matches):
+    pytest.importorskip("sacrebleu")
+    precisions = [(matches - n) / (matches + 1 - n) for n in range(4)]
+    score = bleu([translation], [reference], tokenized=False)
+    assert score == pytest.approx(100 * math.prod(precisions) ** 0.25)
 
 
 def test_tree_lstm_learns_negation(tmp_path, capsys):

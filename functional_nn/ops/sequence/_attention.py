@@ -100,7 +100,7 @@ def dot_product_attention(
     x = kernels.Operands(query, key, value)
     if mask is not None:
         mask = _with_all_keys(as_mask(op, mask, scores), scores).astype(jnp.int32)
-        x = x._replace(mask=jnp.broadcast_to(mask, (len(query), *mask.shape[1:])))
+        x = x._replace(mask=jnp.broadcast_to(mask, (scores[0], *mask.shape[1:])))
     if bias is not None:
         bias = as_floating(op, bias, "bias")
         check_broadcasts_to(op, bias, scores, "bias")

@@ -29,6 +29,7 @@ MODELS: list[type[ModelConfig]] = [
     _networks.AutoencoderConfig,
     _networks.VAEConfig,
     _text.CharacterRNNConfig,
+    _text.DecoderConfig,
     _trees.TreeLSTMConfig,
     _translation.GRUTranslatorConfig,
     _translation.TransformerConfig,

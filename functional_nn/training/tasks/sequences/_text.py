@@ -18,7 +18,7 @@ from functional_nn._progress import track
 from functional_nn.data import Source, Splits, read_text
 from functional_nn.data.text._characters import TextWindows, fetch_shakespeare
 from functional_nn.data.text._vocabulary import NO_LABEL, Vocabulary
-from functional_nn.models import CharacterRNN
+from functional_nn.models import CharacterRNN, Decoder
 from functional_nn.models._character_rnn import BLANK, fill_blanks
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import (
@@ -36,17 +36,23 @@ from functional_nn.training.tasks.sequences._sequences import (
     token_loss,
 )
 
-# Each window starts from the initial state, so longer ones come closer to reading the text whole.
+# Each window starts with no context, so longer ones come closer to reading the text whole.
 _EVALUATION_JOIN = 8
 # Text is written in pieces of one length, so that one program serves every prompt and length.
 _PIECE = 256
 
 
 class NextCharacter(Task, frozen=True, tag="text"):
-    """Predicts each next character. A model maps ``[batch, time]`` symbols to their logits."""
+    """Predicts each next character. A model maps ``[batch, time]`` symbols to their logits.
+
+    Attributes:
+        keeps_window: Whether evaluation keeps to the trained window, unless the model has
+            ``reads_any_length = True``. Runs saved without this field gave all models longer ones.
+    """
 
     alphabet: str
     window: int
+    keeps_window: bool = False
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -62,7 +68,11 @@ class NextCharacter(Task, frozen=True, tag="text"):
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool
     ) -> dict[str, Measure]:
-        logits, targets = model(batch["inputs"]), batch["targets"]
+        inputs, targets = batch["inputs"], batch["targets"]
+        if self.keeps_window and not getattr(model, "reads_any_length", False):
+            logits = model(inputs.reshape(-1, self.window)).reshape(*inputs.shape, -1)
+        else:
+            logits = model(inputs)
         measures = {"loss": token_loss(logits, targets, NO_LABEL)}
         if not training:
             measures["accuracy"] = token_accuracy(logits, targets, NO_LABEL)
@@ -153,7 +163,8 @@ class TextData(DataConfig, frozen=True, tag="text"):
                 f"{path} has {len(text)} characters, which leaves too few to train on after "
                 f"data.validation={self.validation} and data.test={self.test}."
             )
-        task = saved or NextCharacter("".join(sorted(set(text[:train_end]))), self.window)
+        alphabet = "".join(sorted(set(text[:train_end])))
+        task = saved or NextCharacter(alphabet, self.window, keeps_window=True)
         return task, Splits(
             TextWindows(task.vocabulary.encode(text[:train_end]), self.window),
             task.held_out(text[train_end:test_start]),
@@ -176,3 +187,19 @@ class CharacterRNNConfig(ModelConfig, frozen=True, tag="character_rnn"):
 
     def build(self, task: NextCharacter, rngs: nnx.Rngs) -> nnx.Module:
         return CharacterRNN(task.outputs, **msgspec.structs.asdict(self), rngs=rngs)
+
+
+class DecoderConfig(ModelConfig, frozen=True, tag="decoder"):
+    """The arguments of :class:`Decoder`."""
+
+    tasks: ClassVar = (NextCharacter,)
+
+    features: Positive = 128
+    heads: Positive = 4
+    key_heads: Positive | None = None
+    inner: Positive = 384
+    depth: Positive = 4
+    dropout: Fraction = 0.0
+
+    def build(self, task: NextCharacter, rngs: nnx.Rngs) -> nnx.Module:
+        return Decoder(task.outputs, task.window, **msgspec.structs.asdict(self), rngs=rngs)

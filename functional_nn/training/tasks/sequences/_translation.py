@@ -30,6 +30,7 @@ from functional_nn.data.text._vocabulary import Subwords, import_extra
 from functional_nn.models import GRUTranslator, Transformer, beam_search
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Fraction, Measure, ModelConfig, Positive, Task
+from functional_nn.training.tasks.sequences._bleu import bleu
 from functional_nn.training.tasks.sequences._sequences import (
     ExampleFiles,
     any_length,
@@ -93,11 +94,8 @@ class Translation(Task, frozen=True, tag="translation"):
         translations = self._translate(model, source.sides["source"], self.beam_size, 1.0)
         if folder:
             write_atomically(folder / "translations.txt", "\n".join([*translations, ""]).encode())
-        bleu = import_extra("sacrebleu").BLEU(
-            tokenize="none" if self.tokenized else "13a", force=True
-        )
         references = [sentence.text for sentence in source.sides["target"]]
-        return {"bleu": bleu.corpus_score(translations, [references]).score}
+        return {"bleu": bleu(translations, references, tokenized=self.tokenized)}
 
     def read(self, *paths: Path) -> Source:
         if len(paths) != 2:
