@@ -4,14 +4,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch import Implementation
+from fnn_kernels.dispatch import BatchAxes, Implementation
 from fnn_kernels.linear import embedding as kernels
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, as_indices, check_rank
 from functional_nn.ops.core._differentiable import Static, differentiable
-from functional_nn.ops.core._rowwise import rowwise
 
 
 def embedding(
@@ -41,10 +40,10 @@ def embedding(
 @partial(jax.jit, static_argnums=0)
 def _look_up(implementation: Implementation, table: Array, indices: Array) -> Array:
     uses = jnp.clip(indices, -1, len(table)).astype(jnp.int32).ravel()
-    return rowwise(_embedding, implementation, uses, table).reshape(*indices.shape, table.shape[1])
+    return _embedding(implementation, uses, table).reshape(*indices.shape, table.shape[1])
 
 
-@partial(differentiable, static=(0,))
+@partial(differentiable, static=(0,), batch=BatchAxes((0, None), (0,)))
 def _embedding(implementation: Implementation, uses: Array, table: Array) -> Array:
     return kernels.lookup(table, uses)
 

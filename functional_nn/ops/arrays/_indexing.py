@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import wide
+from fnn_kernels.dispatch import BatchAxes
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -24,7 +25,6 @@ from functional_nn.ops.core._checks import (
 )
 from functional_nn.ops.core._differentiable import Static, differentiable
 from functional_nn.ops.core._numerics import sum_to_shape
-from functional_nn.ops.core._rowwise import rowwise
 
 
 def take(x: ArrayLike, indices: ArrayLike, *, axis: int = 0) -> Array:
@@ -127,17 +127,15 @@ def _spoil(along: bool, axis: int, shape: Shape, indices: Array, values: Array) 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _read(along: bool, axis: int, x: Array, indices: Array) -> Array:
-    rows = indices if along else indices.reshape(*[1] * axis, indices.size)
-    y = rowwise(_gather_rows, (along, axis), rows, x, axis=axis)
+    y = _gather(along, axis, x, indices if along else indices.ravel())
     return y.reshape(_gathered_shape(along, axis, x.shape, indices))
 
 
-def _gather_rows(options: tuple[bool, int], rows: Array, x: Array) -> Array:
-    along, axis = options
-    return _gather(along, axis, x, rows if along else rows.ravel())
+def _index_axes(along: bool, axis: int) -> BatchAxes:
+    return BatchAxes((None, axis if along else 0), (axis,))
 
 
-@partial(differentiable, static=(0, 1))
+@partial(differentiable, static=(0, 1), batch=_index_axes)
 def _gather(along: bool, axis: int, x: Array, indices: Array) -> Array:
     if along:
         values = jnp.take_along_axis(x, indices, axis, mode="clip")

@@ -12,11 +12,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from fnn_kernels.dispatch import BatchAxes
 from jax import Array
 
 from functional_nn.ops.core._checks import as_operands
 from functional_nn.ops.core._mapped_alike import mapped_alike
 from functional_nn.ops.core._pushforward import has_tangent, jvp_from_vjp
+from functional_nn.ops.core._rowwise import on_examples
 from functional_nn.ops.core._varying import vary_like
 
 T = TypeVar("T")
@@ -39,7 +41,10 @@ class Static(Generic[T]):
 
 
 def differentiable(
-    function: Callable[..., Any], static: tuple[int, ...] = (), vary_alike: bool = True
+    function: Callable[..., Any],
+    static: tuple[int, ...] = (),
+    vary_alike: bool = True,
+    batch: BatchAxes | Callable[..., BatchAxes] | None = None,
 ) -> Differentiable:
     """``jax.custom_vjp``, plus ``jit`` and a forward mode derived from the backward rule.
 
@@ -53,6 +58,10 @@ def differentiable(
         static: The positions of its leading, hashable arguments.
         vary_alike: Inside ``shard_map``, make all operands vary over the same axes, so that the
             rule need not sum a replicated operand's gradient over the shards.
+        batch: For a core whose examples share weights: its operation's ``batch``, or a function of
+            the static arguments that gives one. ``vmap`` then folds into the examples before the
+            rule is applied. The core's arrays, flattened, are in the operation's order, and its
+            results are the first of the operation's.
     """
     count, name = len(static), function.__name__
     if static != tuple(range(count)):
@@ -96,7 +105,10 @@ def differentiable(
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         operands = vary_like(args[count:], args[count:]) if vary_alike else args[count:]
-        return both_modes(*args[:count], *operands)
+        if batch is None:
+            return both_modes(*args[:count], *operands)
+        axes = batch if isinstance(batch, BatchAxes) else batch(*args[:count])
+        return on_examples(both_modes, args[:count], operands, axes)
 
     both_modes.defjvp(jvp, symbolic_zeros=True)
     operator: Any = jax.jit(call, static_argnums=static)

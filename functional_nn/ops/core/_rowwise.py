@@ -10,46 +10,54 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from fnn_kernels.dispatch import BatchAxes
 from fnn_kernels.dispatch.tangents import live_jvp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Call:
-    """A core over a flat list of arrays, of which the first ``leading`` hold the rows."""
+    """A core over a flat list of arrays."""
 
     core: Callable[..., Any]
-    options: Hashable
+    options: tuple[Hashable, ...]
     structure: Any
-    leading: int
-    axis: int
+    axes: BatchAxes
 
-    def __call__(self, *operands: Array) -> list[Array]:
-        return jax.tree.leaves(self.core(self.options, *self.structure.unflatten(operands)))
+    def __call__(self, *operands: Array) -> Any:
+        return self.core(*self.options, *self.structure.unflatten(operands))
 
     def __repr__(self) -> str:
         return self.core.__name__
 
-    def bind(self, *operands: Array) -> Sequence[Array]:
+    def flat(self, *operands: Array) -> list[Array]:
+        return jax.tree.leaves(self(*operands))
+
+    def bind(self, *operands: Array) -> Any:
         # The jaxpr is also how JAX's passes find out what the call contains.
-        return _rowwise_p.bind(*operands, call=self, jaxpr=jax.make_jaxpr(self)(*operands))
+        jaxpr, results = jax.make_jaxpr(self, return_shape=True)(*operands)
+        leaves = _rowwise_p.bind(*operands, call=self, jaxpr=jaxpr)
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
-@partial(jax.jit, static_argnums=(0, 1), static_argnames="axis")
-def rowwise(
-    core: Callable[..., Any], options: Hashable, rows: Any, *weights: Any, axis: int = 0
+def on_examples(
+    core: Callable[..., Any], options: tuple[Hashable, ...], operands: Any, axes: BatchAxes
 ) -> Any:
-    """``core(options, rows, *weights)``, where each row of the results depends on one of ``rows``.
+    """``core(*options, *operands)``. ``axes`` has an entry for each array or ``None`` in those."""
+    slots = jax.tree.leaves(operands, is_leaf=lambda leaf: leaf is None)
+    arrays, structure = jax.tree.flatten(operands)
+    present = axes.of_present([slot is not None for slot in slots])
+    return _Call(core, options, structure, present).bind(*arrays)
 
-    The operands are pytrees, and the result is an array or a flat tuple of them. In ``rows`` and
-    in the results, ``axis`` counts the rows.
-    """
-    operands, structure = jax.tree.flatten((rows, *weights))
-    results = _Call(core, options, structure, len(jax.tree.leaves(rows)), axis).bind(*operands)
-    return results[0] if len(results) == 1 else tuple(results)
+
+@partial(jax.jit, static_argnums=(0, 1))
+def rowwise(core: Callable[..., Any], options: Hashable, rows: Any, *weights: Any) -> Any:
+    """``core(options, rows, *weights)``, with the examples on axis 0 of ``rows``."""
+    (operands, structure), leading = jax.tree.flatten((rows, *weights)), len(jax.tree.leaves(rows))
+    axes = BatchAxes((0,) * leading + (None,) * (len(operands) - leading), (0,) * 16)
+    return _Call(core, (options,), structure, axes).bind(*operands)
 
 
 def _run(*operands: Array, call: _Call, jaxpr: Any) -> Sequence[Array]:
@@ -57,30 +65,22 @@ def _run(*operands: Array, call: _Call, jaxpr: Any) -> Sequence[Array]:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, call: _Call, jaxpr: Any) -> Any:
-    return live_jvp(call, operands, tangents)
+    return live_jvp(call.flat, operands, tangents)
 
 
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, call: _Call, jaxpr: Any
-) -> tuple[Sequence[Array], Sequence[int]]:
-    leading, axis, count = call.leading, call.axis, len(jaxpr.out_avals)
-    if any(dim is not None for dim in dims[leading:]):
-        return jax.vmap(call, tuple(dims))(*operands), [0] * count
-    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-    rows = [
-        jnp.moveaxis(batching.bdim_at_front(x, dim, size), 0, axis)
-        for x, dim in zip(operands[:leading], dims, strict=False)
-    ]
-    results = call.bind(*(lax.collapse(x, axis, axis + 2) for x in rows), *operands[leading:])
-    split = rows[0].shape[axis : axis + 2]
-    return [y.reshape(*y.shape[:axis], *split, *y.shape[axis + 1 :]) for y in results], [
-        axis
-    ] * count
+) -> tuple[Sequence[Array], Sequence[int | None]]:
+    count = len(jaxpr.out_avals)
+    axes = call.axes._replace(batch_out=call.axes.batch_out[:count])
+    if axes.folds(dims):
+        return axes.fold(lambda *arrays: jax.tree.leaves(call.bind(*arrays)), operands, dims)
+    return jax.vmap(call.flat, tuple(dims))(*operands), [0] * count
 
 
 _rowwise_p = Primitive("rowwise")
 _rowwise_p.multiple_results = True
-_rowwise_p.def_impl(lambda *operands, call, jaxpr: call(*operands))
+_rowwise_p.def_impl(lambda *operands, call, jaxpr: call.flat(*operands))
 _rowwise_p.def_abstract_eval(lambda *operands, call, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_rowwise_p, mlir.lower_fun(_run))
 ad.primitive_jvps[_rowwise_p] = _jvp

@@ -22,10 +22,10 @@ from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
 from fnn_kernels.compiler.call import run_compiled
 from fnn_kernels.dispatch import sharding
+from fnn_kernels.dispatch.batch_axes import Axes, BatchAxes
 from fnn_kernels.dispatch.tangents import live_jvp
 
 Implementation = Literal["xla", "pallas"] | None
-Axes = tuple[int | None, ...]
 
 _DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int32, jnp.uint32)
 _SHORT_INTEGERS = (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)
@@ -65,8 +65,8 @@ class Operation:
         definition: What it means, in plain JAX. Runs wherever the kernel cannot.
         kernel: The same function through ``cpu_call``. Its results are cast to the definition's
             dtypes.
-        batch_in: For each array, the axis that holds independent examples, or ``None``.
-        batch_out: Likewise for each result; ``None`` means that it is a sum over the examples.
+        batch_in: As in ``BatchAxes``. This is all that ``vmap`` and sharding need to know.
+        batch_out: As in ``BatchAxes``.
         worthwhile: Takes the arrays and options, and says whether the kernel repays compiling it.
             It sees the shapes after ``vmap`` has folded them and sharding has cut them.
         takes_narrow: Whether the kernel reads half precision and 8-bit and 16-bit integers as they
@@ -81,6 +81,10 @@ class Operation:
     worthwhile: Callable[..., bool] | None = None
     takes_narrow: bool = False
 
+    @property
+    def batch(self) -> BatchAxes:
+        return BatchAxes(self.batch_in, self.batch_out)
+
     def __call__(
         self, *arrays: Array | None, implementation: Implementation = None, **options: Any
     ) -> Any:
@@ -94,7 +98,7 @@ class Operation:
         if implementation == "xla":
             results = sharding.run_with_types(call.definition, given, *call.batch_axes())
         else:
-            results = call.bind(given)
+            results = call.bind(*given)
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -115,7 +119,7 @@ class Call:
     def __repr__(self) -> str:
         return self.operation.name
 
-    def bind(self, arrays: Sequence[Array]) -> Sequence[Array]:
+    def bind(self, *arrays: Array) -> Sequence[Array]:
         bind = functools.partial(dispatch_p.bind, call=self, devices=sharding.devices_request())
         return sharding.run_with_types(bind, arrays, *self.batch_axes())
 
@@ -134,13 +138,12 @@ class Call:
             return operation.kernel(*arrays, **options)
         return operation.definition(*arrays, **options)
 
-    def batch_axes(self) -> tuple[Axes, Axes]:
+    def batch_axes(self) -> BatchAxes:
         """The axes along which the arrays and the results can be cut into independent parts."""
-        if self.mapped:
-            results = (0,) * len(self.operation.batch_out)
-            return tuple(0 if is_mapped else None for is_mapped in self.mapped[0]), results
-        axes = zip(self.operation.batch_in, self.present, strict=False)
-        return tuple(axis for axis, is_present in axes if is_present), self.operation.batch_out
+        if not self.mapped:
+            return self.operation.batch.of_present(self.present)
+        arrays = tuple(0 if is_mapped else None for is_mapped in self.mapped[0])
+        return BatchAxes(arrays, (0,) * len(self.operation.batch_out))
 
     def obstacle(self, inputs: Sequence[Any]) -> str | None:
         """Why the kernel cannot take arrays of these types, if it cannot."""
@@ -190,7 +193,7 @@ def _lower(context: Any, *values: Any, call: Call, devices: Any, on_cpu: bool) -
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: Call, devices: Any) -> Any:
     _, pushed = live_jvp(call.definition, arrays, tangents)
-    return call.bind(arrays), [
+    return call.bind(*arrays), [
         ad.Zero(jax.typeof(tangent)) if tangent.dtype == jax.dtypes.float0 else tangent
         for tangent in pushed
     ]
@@ -199,33 +202,14 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: Call, device
 def _batch(
     arrays: Sequence[Array], dims: Sequence[int | None], *, call: Call, devices: Any
 ) -> tuple[Sequence[Array], Sequence[int | None]]:
-    size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
-    axes_in, axes_out = call.batch_axes()
-    maps_weights = any(
-        dim is not None and axis is None for dim, axis in zip(dims, axes_in, strict=True)
-    )
-    if maps_weights or None in axes_out:
-        fronted = [
-            x if dim is None else jnp.moveaxis(x, dim, 0)
-            for x, dim in zip(arrays, dims, strict=True)
-        ]
-        level = tuple(dim is not None for dim in dims)
-        results = dataclasses.replace(call, mapped=(level, *call.mapped)).bind(fronted)
-        return results, [0] * len(results)
-
-    # The mapped axis only adds examples, so it folds into the batch.
-    folded, examples = [], 0
-    for x, dim, axis in zip(arrays, dims, axes_in, strict=True):
-        if axis is not None:
-            x = jnp.moveaxis(batching.bdim_at_front(x, dim, size), 0, axis)
-            examples = x.shape[axis + 1]
-            x = x.reshape(*x.shape[:axis], size * examples, *x.shape[axis + 2 :])
-        folded.append(x)
-    return [
-        y.reshape(*y.shape[:axis], size, examples, *y.shape[axis + 1 :])
-        for y, axis in zip(call.bind(folded), axes_out, strict=True)
-        if axis is not None
-    ], axes_out
+    if call.batch_axes().folds(dims):
+        return call.batch_axes().fold(call.bind, arrays, dims)
+    fronted = [
+        x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims, strict=True)
+    ]
+    level = tuple(dim is not None for dim in dims)
+    results = dataclasses.replace(call, mapped=(level, *call.mapped)).bind(*fronted)
+    return results, [0] * len(results)
 
 
 dispatch_p = Primitive("kernel_or_xla")
