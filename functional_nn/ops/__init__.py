@@ -36,6 +36,7 @@ from functional_nn.ops.linear._dense import dense
 from functional_nn.ops.linear._eigen import PrincipalComponents, eigh, pca
 from functional_nn.ops.linear._products import dot, gemm, outer
 from functional_nn.ops.losses._classes import cross_entropy, nll
+from functional_nn.ops.losses._sigmoid import sigmoid_cross_entropy
 from functional_nn.ops.losses._targets import (
     binary_cross_entropy,
     categorical_cross_entropy,
@@ -288,6 +289,7 @@ __all__ = [
     "set_sparse",
     "shift",
     "sigmoid",
+    "sigmoid_cross_entropy",
     "sigmoid_grad",
     "signed_cross_entropy",
     "silu",

@@ -3,7 +3,9 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from fnn_kernels.blocks.precision import accumulator, wide
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.normalization import cross_entropy as kernels
 from jax import Array
@@ -17,29 +19,34 @@ from functional_nn.ops.core._checks import (
     nan_unless,
 )
 from functional_nn.ops.core._differentiable import Static, differentiable
-from functional_nn.ops.core._numerics import as_rows
+from functional_nn.ops.core._numerics import as_rows, sum_to_shape
+from functional_nn.ops.losses._ranges import as_class_weights
+from functional_nn.ops.normalization._softmax import log_softmax
 
 
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
+    weights: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """The cross-entropy of logits against class numbers.
 
-    With ``logp = log_softmax(logits)`` and ``a = label_smoothing``, the loss is
-    ``-(1 - a) * logp[label] - a * mean(logp)``. The gradient is
-    ``dy * (exp(logp) - (1 - a) * one_hot(label) - a / classes)``.
+    With ``a = label_smoothing``, the target is ``t = weights * ((1 - a) * one_hot(label) + a /
+    classes)``. The loss is ``-sum(t * log_softmax(logits))``, and its gradient is
+    ``dy * (softmax(logits) * sum(t) - t)``.
 
-    A logit of ``-inf`` rules its class out. A label outside ``[0, classes)`` is an error, or gives
-    a NaN loss and gradient if it is traced.
+    A logit of ``-inf`` rules its class out, and smoothing is over the classes that remain. A label
+    outside ``[0, classes)`` is an error, or gives a NaN loss and gradient if it is traced.
 
     Args:
         logits: ``[..., classes]``.
         labels: Integers of shape ``[...]``.
+        weights: A weight for each class, ``[classes]``. For PyTorch's weighted mean, divide the
+            sum of the losses by ``weights[labels].sum()``.
         label_smoothing: The share of the target, from 0 to 1, that is spread over all classes.
         ignore_index: A label whose examples get no loss and no gradient.
         implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
@@ -55,7 +62,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"cross_entropy: label_smoothing={label_smoothing} must be from 0 to 1.")
     options = _Options(float(label_smoothing), ignore_index, implementation)
-    return _cross_entropy(options, logits, labels)
+    weights = as_class_weights("cross_entropy", weights, logits, "weights")
+    return _cross_entropy(options, logits, labels, weights)
 
 
 class _Options(NamedTuple):
@@ -65,26 +73,37 @@ class _Options(NamedTuple):
 
 
 @partial(differentiable, static=(0,))
-def _cross_entropy(options: _Options, logits: Array, labels: Array) -> Array:
-    return _cross_entropy_fwd(options, logits, labels)[0]
+def _cross_entropy(options: _Options, logits: Array, labels: Array, weights: Array | None) -> Array:
+    return _cross_entropy_fwd(options, logits, labels, weights)[0]
 
 
-def _cross_entropy_fwd(options: _Options, logits: Array, labels: Array) -> tuple[Array, tuple]:
+def _cross_entropy_fwd(
+    options: _Options, logits: Array, labels: Array, weights: Array | None
+) -> tuple[Array, tuple]:
     (smoothing, ignore, implementation), classes = options, logits.shape[-1]
-    rows = as_rows(logits)
     safe = jnp.clip(labels, 0, classes - 1).astype(jnp.int32)
     safe = (safe if ignore is None else jnp.where(labels == ignore, -1, safe)).ravel()
-    loss, *saved = kernels.loss(rows, safe, smoothing=smoothing, implementation=implementation)
+    if weights is not None:
+        weights = weights.astype(accumulator(logits.dtype))
+    arrays = as_rows(logits), safe, weights
+    loss, *by_row = kernels.loss(*arrays, smoothing=smoothing, implementation=implementation)
     loss = _screen(loss.reshape(labels.shape), labels, classes, ignore)
-    return loss.astype(logits.dtype), (labels, rows, safe, *saved)
+    return loss.astype(logits.dtype), (labels, arrays, by_row)
 
 
-def _cross_entropy_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple[Array, None]:
-    (smoothing, ignore, implementation), (labels, *saved) = options, residuals
-    classes = saved[0].shape[1]
-    dy = _screen(dy, labels, classes, ignore).ravel()
-    dx = kernels.gradient(*saved, dy, smoothing=smoothing, implementation=implementation)
-    return dx.reshape(*labels.shape, classes), None
+def _cross_entropy_bwd(
+    options: _Options, residuals: tuple, dy: Array
+) -> tuple[Array, None, Array | None]:
+    (smoothing, ignore, implementation), (labels, arrays, by_row) = options, residuals
+    (rows, safe, weights), dweights = arrays, None
+    dy = _screen(wide(dy), labels, rows.shape[1], ignore).reshape(safe.size, 1)
+    dx = kernels.gradient(*arrays, *by_row, dy, smoothing=smoothing, implementation=implementation)
+    if weights is not None:
+        is_label = jax.nn.one_hot(safe, rows.shape[1], dtype=bool)
+        target = kernels.unweighted_target(smoothing, rows, is_label, by_row[-1])
+        logp = jnp.where((target == 0) | (safe[:, None] < 0), 0, log_softmax(wide(rows)))
+        dweights = sum_to_shape(-dy * target * logp, weights.shape)
+    return dx.reshape(*labels.shape, rows.shape[1]), None, dweights
 
 
 _cross_entropy.defvjp(_cross_entropy_fwd, _cross_entropy_bwd)
@@ -122,7 +141,7 @@ def _nll_fwd(ignore: int | None, log_probs: Array, labels: Array) -> tuple[Array
 
 def _nll_bwd(ignore: int | None, residuals: tuple, dy: Array) -> tuple[Array, None]:
     labels, classes = residuals
-    dx = jnp.where(labels[..., None] == jnp.arange(classes.value), -dy[..., None], 0)
+    dx = jnp.where(jax.nn.one_hot(labels, classes.value, dtype=bool), -dy[..., None], 0)
     return _screen(dx, labels[..., None], classes.value, ignore), None
 
 

@@ -7,10 +7,10 @@ from fnn_kernels.blocks.precision import accumulator, wide
 from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops.core._checks import as_floating, as_operand, check_shape
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import sum_to_shape
+from functional_nn.ops.losses._ranges import as_class_weights, as_pair, check_range, within
 
 _PROBABILITY_FLOOR = 1e-9
 
@@ -29,7 +29,8 @@ def mse(prediction: ArrayLike, target: ArrayLike) -> Array:
         >>> mse(jnp.array([[1.0, 3.0]]), jnp.zeros((1, 2))).tolist()
         [5.0]
     """
-    return _mse(*_as_pair("mse", prediction, target))
+    prediction, target = as_pair("mse", prediction, target)
+    return _mse(prediction, target.astype(jnp.result_type(prediction, target)))
 
 
 @differentiable
@@ -50,7 +51,6 @@ def _mse_bwd(error: Array, dy: Array) -> tuple[Array, Array]:
 _mse.defvjp(_mse_fwd, _mse_bwd)
 
 
-@compiled
 def categorical_cross_entropy(
     prediction: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None
 ) -> Array:
@@ -60,6 +60,9 @@ def categorical_cross_entropy(
     cross-entropy less the target's entropy, which is 0 for one-hot targets. Its slopes are
     ``-t / max(p, 1e-9)`` in ``p``, below the floor too, and ``1 + log(t / max(p, 1e-9))`` in ``t``,
     taken as 0 at ``t = 0``. For logits and class numbers, ``cross_entropy`` is more accurate.
+
+    A prediction or target outside ``[0, 1]`` is an error, or gives a NaN loss and gradient if it is
+    traced.
 
     Args:
         prediction: Probabilities, ``[..., classes]``.
@@ -74,47 +77,51 @@ def categorical_cross_entropy(
         0.693147
     """
     op = "categorical_cross_entropy"
-    prediction, target = _as_pair(op, prediction, target)
-    if weights is not None:
-        weights = as_floating(op, weights, "weights")
-        check_shape(op, weights, prediction.shape[-1:], "weights")
+    prediction, target = _as_probabilities(op, prediction, target, 0, "cross_entropy")
+    weights = as_class_weights(op, weights, prediction, "weights")
     return _divergence(((0, 1),), prediction, target, 1.0 if weights is None else weights)
 
 
-@compiled
 def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
     """The loss of sigmoid outputs against targets in ``[0, 1]``.
 
     It is ``mean(kl(t, p) + kl(1 - t, 1 - p))`` over the last axis, with ``kl`` and its gradient as
-    in ``categorical_cross_entropy``. The two shapes must be equal.
+    in ``categorical_cross_entropy``. The two shapes must be equal, and a value out of range is
+    treated as it is there. For training, prefer ``sigmoid_cross_entropy``: a sigmoid that has
+    rounded to 1 passes no gradient.
 
     Example:
         >>> round(float(binary_cross_entropy(jnp.array([0.5]), jnp.array([1.0]))), 6)
         0.693147
     """
-    prediction, target = _as_pair("binary_cross_entropy", prediction, target)
+    op = "binary_cross_entropy"
+    prediction, target = _as_probabilities(op, prediction, target, 0, "sigmoid_cross_entropy")
     return _divergence(((0, 1), (1, -1)), prediction, target, 1 / prediction.shape[-1])
 
 
-@compiled
 def signed_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
     """The loss of tanh outputs against targets in ``[-1, 1]``.
 
     It is ``mean(kl(1 + t, 1 + p) + kl(1 - t, 1 - p)) / 2`` over the last axis, with ``kl`` and its
-    gradient as in ``categorical_cross_entropy``. The two shapes must be equal.
+    gradient as in ``categorical_cross_entropy``. The two shapes must be equal, and a value out of
+    range is treated as it is there.
 
     Example:
         >>> round(float(signed_cross_entropy(jnp.array([0.0]), jnp.array([-1.0]))), 6)
         0.693147
     """
-    prediction, target = _as_pair("signed_cross_entropy", prediction, target)
+    prediction, target = _as_probabilities("signed_cross_entropy", prediction, target, -1)
     return _divergence(((1, 1), (1, -1)), prediction, target, 0.5 / prediction.shape[-1])
 
 
 @partial(differentiable, static=(0,))
 def _divergence(outcomes: _Outcomes, prediction: Array, target: Array, weights: Array) -> Array:
     terms, _, _ = _terms_and_slopes(outcomes, prediction, target)
-    return (terms * weights).sum(-1).astype(target.dtype)
+    return (
+        (terms * jnp.broadcast_to(weights, terms.shape))
+        .sum(-1)
+        .astype(jnp.result_type(prediction, target))
+    )
 
 
 def _divergence_fwd(outcomes: _Outcomes, *operands: Array) -> tuple[Array, tuple]:
@@ -126,7 +133,8 @@ def _divergence_bwd(outcomes: _Outcomes, operands: tuple, dy: Array) -> tuple[Ar
     terms, by_prediction, by_target = _terms_and_slopes(outcomes, prediction, target)
     dy = wide(dy)[..., None]
     dweights = sum_to_shape(dy * terms, jnp.shape(weights))
-    return dy * weights * by_prediction, dy * weights * by_target, dweights
+    dterms = dy * jnp.broadcast_to(weights, terms.shape)
+    return dterms * by_prediction, dterms * by_target, dweights
 
 
 _divergence.defvjp(_divergence_fwd, _divergence_bwd)
@@ -134,10 +142,14 @@ _divergence.defvjp(_divergence_fwd, _divergence_bwd)
 
 def _terms_and_slopes(outcomes: _Outcomes, prediction: Array, target: Array) -> tuple[Array, ...]:
     """Each element's divergence, and its slopes in the prediction and in the target."""
-    terms = by_prediction = by_target = jnp.zeros((), accumulator(target.dtype))
+    dtype = accumulator(jnp.result_type(prediction, target))
+    prediction, target = prediction.astype(dtype), target.astype(dtype)
+    low = -outcomes[0][0]
+    valid = within(prediction, low, 1) & within(target, low, 1)
+    terms = by_prediction = by_target = jnp.where(valid, jnp.zeros((), dtype), jnp.nan)
     for offset, sign in outcomes:
-        p = jnp.maximum(offset + sign * wide(prediction), _PROBABILITY_FLOOR)
-        t = offset + sign * wide(target)
+        p = jnp.maximum(offset + sign * prediction, _PROBABILITY_FLOOR)
+        t = offset + sign * target
         # Replacing the zeros inside the logarithm too keeps higher derivatives finite.
         log_ratio = jnp.log(jnp.where(t <= 0, 1, t) / p)
         terms += jnp.where(t <= 0, 0, t * log_ratio)
@@ -146,11 +158,10 @@ def _terms_and_slopes(outcomes: _Outcomes, prediction: Array, target: Array) -> 
     return terms, by_prediction, by_target
 
 
-def _as_pair(op: str, prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
-    prediction, target = as_floating(op, prediction, "prediction"), as_operand(op, target, "target")
-    if not prediction.ndim or not prediction.shape[-1]:
-        raise ValueError(
-            f"{op}: prediction has shape {prediction.shape}, but needs [..., outputs]."
-        )
-    check_shape(op, target, prediction.shape, "target")
-    return prediction, target.astype(jnp.result_type(prediction, target))
+def _as_probabilities(
+    op: str, prediction: ArrayLike, target: ArrayLike, low: int, on_logits: str = ""
+) -> tuple[Array, Array]:
+    prediction, target = as_pair(op, prediction, target)
+    check_range(op, target, "target", low, 1)
+    check_range(op, prediction, "prediction", low, 1, on_logits and f"For logits, use {on_logits}.")
+    return prediction, target

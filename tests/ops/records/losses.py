@@ -3,9 +3,10 @@ import numpy as np
 from scipy import special
 
 from functional_nn import ops
-from tests.ops.table import OpCase, Rejects, Sample, integers, normal, uniform
+from tests.ops.table import OpCase, Rejects, Sample, booleans, integers, normal, uniform
 
 MASK = np.array([True, False, True, True, False])
+RULED_OUT = np.where(MASK, np.arange(10, dtype=np.float32).reshape(2, 5) % 3, -np.inf)
 
 
 def log_softmax(x, axis=-1, mask=True):
@@ -17,10 +18,16 @@ def nll(log_probs, labels, ignore_index=None):
     return np.where(labels == ignore_index, 0, -picked)
 
 
-def cross_entropy(logits, labels, label_smoothing=0.0, ignore_index=None):
-    logp = log_softmax(logits)
-    smoothed = (1 - label_smoothing) * logp + label_smoothing * logp.mean(-1, keepdims=True)
-    return nll(smoothed, labels, ignore_index)
+def cross_entropy(logits, labels, weights=1, label_smoothing=0.0, ignore_index=None):
+    remains = logits > -np.inf
+    logp = np.where(remains, weights * log_softmax(logits), 0)
+    mean = logp.sum(-1, keepdims=True) / remains.sum(-1, keepdims=True)
+    return nll((1 - label_smoothing) * logp + label_smoothing * mean, labels, ignore_index)
+
+
+def sigmoid_cross_entropy(logits, targets, positive_weights=1):
+    positive = positive_weights * targets * special.log_expit(logits)
+    return -(positive + (1 - targets) * special.log_expit(-logits)).mean(-1)
 
 
 def probabilities(*shape):
@@ -32,6 +39,12 @@ def kl(t, p):
 
 
 UNEQUAL = [Rejects(Sample(normal(3, 1), normal(3)), ValueError, r"\(3,\).*\(3, 1\)")]
+BAD_PROBABILITIES = [
+    *UNEQUAL,
+    Rejects(Sample(probabilities(2), np.uint8([0, 255])), ValueError, "target.* holds 255"),
+    Rejects(Sample(probabilities(2), np.float32([-2, 1])), ValueError, "target holds -2"),
+    Rejects(Sample(np.float32([0, 3]), probabilities(2)), ValueError, "prediction holds 3"),
+]
 BAD_LABELS = [
     Rejects(Sample(normal(1, 4), np.array([-1])), IndexError, "-1"),
     Rejects(Sample(normal(1, 4), np.array([4]), ignore_index=-1), IndexError, "holds 4"),
@@ -65,9 +78,13 @@ CASES = [
             Sample(
                 normal(2, 4, 5),
                 integers(2, 4, low=-1, high=5),
+                weights=uniform(5, high=3),
                 label_smoothing=0.2,
                 ignore_index=-1,
             ),
+            Sample(RULED_OUT, np.int32([0, 2]), label_smoothing=0.3),
+            Sample(RULED_OUT, np.int32([3, 0]), weights=uniform(5), label_smoothing=1.0),
+            Sample(normal(6, 3), integers(6, high=3), weights=uniform(3)),
             Sample(normal(3, 40, mean=1e3), integers(3, high=40)),
             Sample(normal(3, 700, dtype=jnp.bfloat16), integers(3, high=700)),
             Sample(normal(0, 5), integers(0, high=5)),
@@ -75,7 +92,20 @@ CASES = [
         errors=[
             *BAD_LABELS,
             Rejects(Sample(normal(4), 0, label_smoothing=2.0), ValueError, "label_smoothing=2"),
+            Rejects(Sample(normal(4), 0, weights=uniform(3)), ValueError, r"weights.*\(4,\)"),
+            Rejects(Sample(normal(2), 0, weights=np.float32([1, -2])), ValueError, "holds -2"),
         ],
+    ),
+    OpCase(
+        ops.sigmoid_cross_entropy,
+        sigmoid_cross_entropy,
+        samples=[
+            Sample(normal(3, 4, scale=3), probabilities(3, 4), positive_weights=uniform(4, high=5)),
+            Sample(normal(2, 3, 19, scale=60), booleans(2, 3, 19)),
+            Sample(normal(5, 1), probabilities(5, 1)),
+            Sample(normal(3, 700, dtype=jnp.bfloat16), integers(3, 700, high=2)),
+        ],
+        errors=[*UNEQUAL, BAD_PROBABILITIES[1]],
     ),
     OpCase(
         ops.nll,
@@ -96,18 +126,18 @@ CASES = [
             Sample(probabilities(3, 4), probabilities(3, 4), probabilities(4)),
             Sample(probabilities(3, 3), np.eye(3, dtype=np.int32)),
         ],
-        errors=UNEQUAL,
+        errors=BAD_PROBABILITIES,
     ),
     OpCase(
         ops.binary_cross_entropy,
         lambda p, t: (kl(t, p) + kl(1 - t, 1 - p)).mean(-1),
         [Sample(probabilities(3, 4), probabilities(3, 4))],
-        UNEQUAL,
+        BAD_PROBABILITIES,
     ),
     OpCase(
         ops.signed_cross_entropy,
         lambda p, t: (kl(1 + t, 1 + p) + kl(1 - t, 1 - p)).mean(-1) / 2,
         [Sample(uniform(3, 4, low=-0.9, high=0.9), uniform(3, 4, low=-0.9, high=0.9))],
-        UNEQUAL,
+        BAD_PROBABILITIES,
     ),
 ]
