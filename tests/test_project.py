@@ -17,7 +17,7 @@ ROOMS = {
     "functional_nn.ops": "megengine control losses sequence random normalization spatial linear "
     "arrays pointwise core",
     "fnn_kernels": "sequence spatial normalization linear pointwise reductions blocks dispatch "
-    "compiler",
+    "compiler .",
     "fnn_kernels.compiler": ". tiling lowering runtime",
 }
 MODULES = {

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 from flax import nnx
+from fnn_kernels.files import write_atomically
 from jax.typing import ArrayLike
 
-from functional_nn._atomic import write_atomically
 from functional_nn.kann._conversion import Cost, convert
 from functional_nn.kann._format import decode, encode
 from functional_nn.kann._graph import FormatError, Graph, Role, Shape

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from fnn_kernels.files import write_atomically
 
 from functional_nn import kann
-from functional_nn._atomic import write_atomically
 from functional_nn.kann._files import side_files
 from functional_nn.training._run import Run
 

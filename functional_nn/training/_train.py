@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from fnn_kernels.files import write_atomically
 
-from functional_nn._atomic import write_atomically
 from functional_nn.data import Splits, same_data
 from functional_nn.training._run import Run
 from functional_nn.training.config._config import Config

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from fnn_kernels.files import write_atomically
 
-from functional_nn._atomic import write_atomically
 from functional_nn.data import Slot, Splits, plan_epoch
 from functional_nn.training.config._config import Config
 from functional_nn.training.engine._devices import Devices

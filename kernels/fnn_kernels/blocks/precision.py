@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 
 # "default" multiplies in float32, and "highest" also rules out Winograd's algorithm. "bfloat16"
 # allows the fastest products that are at least that accurate. Sums are always float32.
-Precision = Literal["default", "highest", "bfloat16"]
+# "int8" is for frozen weights only.
+Precision = Literal["default", "highest", "bfloat16", "int8"]
 
 
 def accumulator(dtype: DTypeLike) -> DTypeLike:

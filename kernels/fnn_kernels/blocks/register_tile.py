@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, fold
+from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.compiler import current_cpu
 
 _UNROLL = 4
@@ -27,12 +28,18 @@ def panels(columns: int) -> Cover:
     return Cover(columns, min(columns, vectors * cpu.lanes))
 
 
-def tile_rows(width: int, rows: int | None = None) -> int:
+def _adds_apart(format: Format) -> bool:
+    """Whether a product takes a register before it is added. Unrolled, LLVM would take many."""
+    return format.is_integer and current_cpu().features == ("avx2",)
+
+
+def tile_rows(width: int, rows: int | None = None, format: Format = FLOAT32) -> int:
     """The height of a tile of this width; given ``rows``, one that covers them with least waste."""
     cpu = current_cpu()
     vectors = cdiv(width, cpu.lanes)
     mask = (width % cpu.lanes).bit_count() > 1  # Loading such a remainder takes a register.
-    most = min(cpu.tile_rows[vectors - 1], (cpu.registers - 1 - mask) // vectors - 1)
+    spare = _adds_apart(format)
+    most = min(cpu.tile_rows[vectors - 1], (cpu.registers - 1 - mask - spare) // vectors - 1)
     if rows is None or rows <= most:
         return rows or most
 
@@ -47,6 +54,7 @@ def product(
     column: Callable[[Index], Array | Sequence[Array]],
     row: Callable[[Index], Array],
     total: Array,
+    format: Format = FLOAT32,
 ) -> Array:
     """Adds the outer product of ``column(k)`` and ``row(k)`` to ``total``, for each ``k``.
 
@@ -55,14 +63,15 @@ def product(
         column: Loads a column of the left operand, with any strides: an array or a list of scalars.
         row: Loads a row of the right operand, which should be contiguous.
         total: The ``[rows, width]`` tile to start from.
+        format: What the words of both operands hold. ``depth`` counts words.
     """
 
     def step(k: Index, total: Array) -> Array:
         left = column(k)
         left = jnp.stack(left) if isinstance(left, Sequence) else left
-        return total + left[:, None] * row(k)[None, :]
+        return format.dot(total, left[:, None], row(k)[None, :])
 
-    return fold(depth, step, total, unroll=_UNROLL)
+    return fold(depth, step, total, unroll=1 if _adds_apart(format) else _UNROLL)
 
 
 def accumulate(ref: Ref, start: Index, tile: Array, is_first: Any) -> None:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import jax
 
+from fnn_kernels.compiler.lowering.rules.instructions import FEATURES, feature_for
 from fnn_kernels.compiler.runtime import codegen
+from fnn_kernels.cores import usable_cores
 
 
 class Cpu(NamedTuple):
@@ -22,6 +24,10 @@ class Cpu(NamedTuple):
         tile_vectors: The width to prefer, in vectors.
         cache_floats: The float32 values in one core's second-level cache.
         cores: How many cores a grid should keep busy. Never changes the order of a sum.
+        sixteen_bits: The format of the fastest products that are as accurate as bfloat16's.
+        eight_bits: The format of the fastest products of 8-bit values.
+        features: The instructions for those formats that kernels may use, by LLVM's names.
+            Without them a format still works, slowly, which is how tests reach it anywhere.
     """
 
     lanes: int
@@ -30,6 +36,21 @@ class Cpu(NamedTuple):
     tile_vectors: int
     cache_floats: int
     cores: int = 1
+    sixteen_bits: str = "float32"
+    eight_bits: str = "float32"
+    features: tuple[str, ...] = ()
+
+    def with_features(self, *features: str) -> "Cpu":
+        """The same tiles, multiplying in the best formats that these features have."""
+
+        def best(*names: str) -> str:
+            return next((n for n in names if feature_for(f"dot_{n}", features)), "float32")
+
+        return self._replace(
+            sixteen_bits=best("bfloat16", "int16"),
+            eight_bits=best("uint8", "int8", "int16"),  # AVX2's 8-bit product saturates.
+            features=features,
+        )
 
 
 TILE_SETS = {
@@ -68,16 +89,16 @@ def _host_cpu() -> Cpu:
     name = os.environ.get("FNN_TILES") or _host_tile_set()
     if name not in TILE_SETS:
         raise ValueError(f"FNN_TILES={name!r} is not one of {', '.join(TILE_SETS)}.")
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return TILE_SETS[name]._replace(cores=cores)
+    # Another processor's tiles come with the least that such a processor has.
+    wanted = (*FEATURES, "amx-bf16") if name == _host_tile_set() else {"avx2"} & {name}
+    features = filter(codegen.host().has, wanted)
+    return TILE_SETS[name]._replace(cores=usable_cores()).with_features(*features)
 
 
 def _host_tile_set() -> str:
     host = codegen.host()
-    features = host.features.split(",")
     if host.triple.startswith(("aarch64", "arm64")):
         return "neon"
-    if "+avx512f" in features:
+    if host.has("avx512bw"):
         return "avx512"
-    return "avx2" if "+avx2" in features and "+fma" in features else "portable"
+    return "avx2" if host.has("avx2") and host.has("fma") else "portable"

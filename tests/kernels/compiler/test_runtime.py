@@ -84,7 +84,7 @@ def test_the_cache_rebuilds_damage_and_survives_a_bad_folder(tmp_path, monkeypat
     entry = cache.Entry.of("key")
     assert entry.read() is None
     assert entry.write(b"first") == entry.read() == b"first"
-    assert list(tmp_path.iterdir()) == [entry.path]
+    assert list((tmp_path / "kernels").iterdir()) == [entry.path]
     for damaged in (entry.path.read_bytes()[:-1], b""):
         entry.path.write_bytes(damaged)
         assert entry.read() is None
@@ -94,6 +94,19 @@ def test_the_cache_rebuilds_damage_and_survives_a_bad_folder(tmp_path, monkeypat
         assert cache.Entry.of("key").read() is None
     monkeypatch.setenv("FNN_CACHE_DIR", str(entry.path / "below a file"))
     assert cache.Entry.of("key").write(b"uncached") == b"uncached"
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_MOST_BYTES", 2500)
+    used, unused, new = map(cache.Entry.of, ("used", "unused", "new"))
+    for age, entry in enumerate((used, unused)):
+        entry.write(bytes(1000))
+        os.utime(entry.path, (age, age))
+    assert used.read()
+    cache._trim.cache_clear()
+    new.write(bytes(1000))
+    assert [bool(entry.read()) for entry in (used, unused, new)] == [True, False, True]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")

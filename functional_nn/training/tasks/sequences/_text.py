@@ -10,10 +10,10 @@ import jax
 import msgspec
 import numpy as np
 from flax import nnx
+from fnn_kernels.files import write_atomically
 from jax import Array
 
 from functional_nn import kann
-from functional_nn._atomic import write_atomically
 from functional_nn._progress import track
 from functional_nn.data import Source, Splits, read_text
 from functional_nn.data.text._characters import TextWindows, fetch_shakespeare

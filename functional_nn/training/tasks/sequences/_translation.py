@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 from flax import nnx
+from fnn_kernels.files import write_atomically
 from jax import Array
 
-from functional_nn._atomic import write_atomically
 from functional_nn.data import Source, Splits
 from functional_nn.data.text._parallel import (
     Pair,

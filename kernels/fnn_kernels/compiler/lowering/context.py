@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
-from fnn_kernels.compiler.lowering.tiles import Registers, Tile, build, element_type
+from fnn_kernels.compiler.lowering.dtypes import HALF, element_type
+from fnn_kernels.compiler.lowering.tiles import Registers, Tile, build
 from fnn_kernels.compiler.runtime.builder import Builder, Value
 
 # Far past any register file: a larger value is a whole array that was loaded by mistake.
@@ -17,21 +19,24 @@ MAX_TILE_REGISTERS = 256
 Equation = Any  # JAX's JaxprEqn, whose annotations hide its values' shapes and dtypes.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 _rules: dict[str, Callable[..., Any]] = {}
+_on_bits: set[str] = set()
 
 
 class KernelError(NotImplementedError):
     """A kernel does something that the CPU back end cannot compile."""
 
 
-def rule(*primitives: str) -> Callable[[Rule], Rule]:
+def rule(*primitives: str, on_bits: bool = False) -> Callable[[Rule], Rule]:
     """Registers ``function(context, equation, *operands)``, which returns tiles.
 
     An operand is a tile, or a pointer if it is a ref. A rule raises ``NotImplementedError`` for a
-    case that it does not cover.
+    case that it does not cover. It sees half precision only if it is ``on_bits``, or takes a ref
+    or a jaxpr; otherwise its operands are widened to float32, and its results rounded.
     """
 
     def register(function: Rule) -> Rule:
         _rules.update(dict.fromkeys(primitives, function))
+        _on_bits.update(primitives if on_bits else ())
         return function
 
     return register
@@ -104,12 +109,33 @@ class Context(Registers):
                     f"a value of shape {shape} needs {count} registers, but a tile has 1 to "
                     f"{MAX_TILE_REGISTERS}; loop over smaller slices"
                 )
+        if name not in _on_bits and _computes_in_half(equation):
+            return self.run(_widened(equation), operands)
         results = _rules[name](self, equation, *operands)
         return results if equation.primitive.multiple_results else [results]
+
+
+def _computes_in_half(equation: Equation) -> bool:
+    types = [atom.aval for atom in equation.invars]
+    return (
+        any(x.dtype in HALF for x in types)
+        and all(isinstance(x, jax.core.ShapedArray) for x in types)
+        and not any(jaxprs_in_params(equation.params))
+    )
+
+
+def _widened(equation: Equation) -> Any:
+    def compute(*operands: Any) -> list[Any]:
+        wide = (x.astype(np.float32) if x.dtype in HALF else x for x in operands)
+        results = jax.tree.leaves(equation.primitive.bind(*wide, **equation.params))
+        return [y.astype(v.aval.dtype) for y, v in zip(results, equation.outvars, strict=True)]
+
+    return jax.make_jaxpr(compute)(*(atom.aval for atom in equation.invars))
 
 
 def constant(value: Any) -> Tile:
     array = np.asarray(value)
     kind = element_type(array.dtype)
-    array = array.view(np.int32) if array.dtype == np.uint32 else array
+    if array.dtype.kind == "u" or array.dtype in HALF:
+        array = array.view(f"int{8 * array.itemsize}")
     return Tile(array.shape, build(array.shape, lambda i: kind(array[i].item())), packed=False)

@@ -2,22 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from fnn_kernels.compiler.runtime.builder import F32, I1, I32, Builder, Value
+from fnn_kernels.compiler.runtime.builder import I1, I32, Builder, Value
 
 Shape = tuple[int, ...]
-
-_ELEMENTS = {"float32": F32, "int32": I32, "uint32": I32, "bool": I1}
-
-
-def element_type(dtype: Any) -> Any:
-    if np.dtype(dtype).name not in _ELEMENTS:
-        raise NotImplementedError(f"dtype {dtype} is not one of {', '.join(_ELEMENTS)}")
-    return _ELEMENTS[np.dtype(dtype).name]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,18 +6,18 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 import types
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import platformdirs
 
 from fnn_kernels.compiler.runtime import codegen
+from fnn_kernels.files import cache_folder, write_atomically
 
 _PACKAGE = Path(__file__).parents[2]
+_MOST_BYTES = 2**28
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -32,8 +32,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, key: str) -> "Entry":
-        folder = os.environ.get("FNN_CACHE_DIR") or platformdirs.user_cache_dir("fnn-kernels")
-        return cls(Path(folder, digest(key, codegen.identity())))
+        return cls(cache_folder("kernels") / digest(key, codegen.identity()))
 
     def read(self) -> bytes | None:
         """The code, unless it is absent or damaged."""
@@ -42,6 +41,8 @@ class Entry(NamedTuple):
             if os.fstat(file.fileno()).st_uid == os.geteuid():
                 checksum, code = file.read(_CHECKSUM_BYTES), file.read()
                 if checksum == self._checksum(code):
+                    with contextlib.suppress(OSError):
+                        os.utime(file.fileno())  # Marks it as used.
                     return code
         return None
 
@@ -49,14 +50,23 @@ class Entry(NamedTuple):
         """Stores the code, and returns it."""
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.path.parent) as draft:
-                draft.write(self._checksum(code) + code)
-                draft.flush()
-                os.replace(draft.name, self.path)
+            write_atomically(self.path, self._checksum(code) + code)
+            _trim(self.path.parent)
         return code
 
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self.path.name.encode() + code).digest()
+
+
+@functools.cache  # Once in a process is enough.
+def _trim(folder: Path) -> None:
+    """Deletes the entries that were used longest ago, until the rest fit the limit."""
+    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * len(digest()))]
+    room = _MOST_BYTES
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
 
 
 def fingerprint(value: Any) -> str | None:

@@ -16,6 +16,9 @@ class Target(NamedTuple):
     name: str
     features: str = ""
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 @functools.cache
 def host() -> Target:
@@ -31,8 +34,11 @@ def identity() -> str:
 
 
 def _new_machine(target: Target) -> Any:
+    # Otherwise LLVM splits the 16-bit dot instruction in two, and runs out of registers.
+    tuning = ["+fast-dpwssd"] if target.triple.startswith("x86") else []
+    features = ",".join(filter(None, [target.features, *tuning]))
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.name, features=target.features, opt=2, jit=True
+        cpu=target.name, features=features, opt=2, jit=True
     )
 
 

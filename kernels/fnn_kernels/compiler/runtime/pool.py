@@ -14,6 +14,7 @@ from llvmlite import ir
 from fnn_kernels.compiler.runtime import cache, codegen, ffi_header
 from fnn_kernels.compiler.runtime.builder import I8, I32, I64, NULL, PTR, VOID, Builder, Value
 from fnn_kernels.compiler.runtime.ffi_header import offset
+from fnn_kernels.cores import usable_cores
 
 SUPPORTED_HOST = os.name == "posix"
 
@@ -163,7 +164,9 @@ def _count_workers(b: Builder, frame: Value, steps: Value) -> Value:
         with b.if_then(b.icmp_unsigned("!=", error, NULL)):  # There is no pool: work alone.
             _call_xla(b, frame, "Error_Destroy", VOID, error=error)
     available = b.invoke("llvm.smax.i64", I64, b.read(threads, 0, I64), I64(1))
-    return b.invoke("llvm.smin.i64", I64, available, steps)
+    # XLA sizes its pool for the whole machine, even in a container that may use less of it.
+    allowed = b.invoke("llvm.smin.i64", I64, available, I64(usable_cores()))
+    return b.invoke("llvm.smin.i64", I64, allowed, steps)
 
 
 def fail_if_null(b: Builder, frame: Value, pointer: Value, code: str, problem: str) -> None:

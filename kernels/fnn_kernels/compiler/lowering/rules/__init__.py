@@ -2,11 +2,22 @@
 
 from fnn_kernels.compiler.lowering.rules import (
     control,
+    conversions,
     elementwise,
     functions,
+    instructions,
     memory,
     reductions,
     shapes,
 )
 
-__all__ = ["control", "elementwise", "functions", "memory", "reductions", "shapes"]
+__all__ = [
+    "control",
+    "conversions",
+    "elementwise",
+    "functions",
+    "instructions",
+    "memory",
+    "reductions",
+    "shapes",
+]

@@ -8,8 +8,9 @@ import numpy as np
 from llvmlite import ir
 
 from fnn_kernels.compiler.lowering.context import Context, Equation, rule
-from fnn_kernels.compiler.lowering.tiles import Tile, each, element_type, packs
-from fnn_kernels.compiler.runtime.builder import F32, I32, Builder, Value
+from fnn_kernels.compiler.lowering.dtypes import element_type, like
+from fnn_kernels.compiler.lowering.tiles import Shape, Tile, each, packs
+from fnn_kernels.compiler.runtime.builder import I32, Builder, Value
 
 Emit = Callable[..., Value]
 
@@ -18,16 +19,15 @@ _FUSE = ("contract",)
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
-def _like(x: Value, element: Any) -> Any:
-    """The type with the lanes of ``x`` and the given element."""
-    return ir.VectorType(element, x.type.count) if isinstance(x.type, ir.VectorType) else element
-
-
 def type_suffix(kind: Any) -> str:
     """How an intrinsic's name spells a type."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{kind.element.intrinsic_name}"
     return kind.intrinsic_name
+
+
+def _width(x: Value) -> int:
+    return getattr(x.type, "element", x.type).width
 
 
 def _intrinsic(name: str) -> Emit:
@@ -41,7 +41,7 @@ def _instruction(name: str, *flags: str) -> Emit:
 def _index_arithmetic(name: str) -> Emit:
     # Scalars are loop counters and offsets. Ruling out overflow lets LLVM keep them in 64 bits.
     def emit(b: Builder, x: Value, y: Value) -> Value:
-        return getattr(b, name)(x, y, flags=() if isinstance(x.type, ir.VectorType) else ("nsw",))
+        return getattr(b, name)(x, y, flags=("nsw",) if x.type == I32 else ())
 
     return emit
 
@@ -52,7 +52,7 @@ def _float_extreme(beats: str) -> Emit:
         x, y = (y, x) if isinstance(y, ir.Constant) else (x, y)
         extreme = b.select(b.fcmp_ordered(beats, x, y), x, y)
         # All bits set is a NaN, and an "or" is cheaper than a blend.
-        bits = _like(x, I32)
+        bits = like(x, I32)
         nan = b.sext(b.fcmp_unordered("uno", x, x), bits)
         return b.bitcast(b.or_(b.bitcast(extreme, bits), nan), x.type)
 
@@ -65,7 +65,7 @@ def _division(name: str) -> Emit:
         by_zero = b.icmp_signed("==", y, x.type(0))
         traps = by_zero
         if name.startswith("s"):
-            lowest = b.icmp_signed("==", x, x.type(-(2**31)))
+            lowest = b.icmp_signed("==", x, x.type(-(2 ** (_width(x) - 1))))
             traps = b.or_(traps, b.and_(lowest, b.icmp_signed("==", y, x.type(-1))))
         result = getattr(b, name)(x, b.select(traps, x.type(1), y))
         return b.select(by_zero, x if name.endswith("rem") else x.type(-1), result)
@@ -75,8 +75,8 @@ def _division(name: str) -> Emit:
 
 def _shift(name: str) -> Emit:
     def emit(b: Builder, x: Value, count: Value) -> Value:
-        all_out = b.ashr(x, x.type(31)) if name == "ashr" else x.type(0)
-        within = b.icmp_unsigned("<", count, x.type(32))
+        all_out = b.ashr(x, x.type(_width(x) - 1)) if name == "ashr" else x.type(0)
+        within = b.icmp_unsigned("<", count, x.type(_width(x)))
         return b.select(within, getattr(b, name)(x, count), all_out)
 
     return emit
@@ -156,18 +156,18 @@ def operation(context: Context, name: str, dtype: Any) -> Emit:
     return functools.partial(emit, context.builder)
 
 
-def _apply(context: Context, equation: Equation, emit: Emit, *operands: Tile) -> Tile:
-    shape = equation.outvars[0].aval.shape
+def apply(context: Context, shape: Shape, emit: Emit, *operands: Tile) -> Tile:
+    """``emit`` on each register of the operands, which broadcast to ``shape``."""
     return Tile(shape, each(emit, *(context.spread(x, shape) for x in operands)), packs(shape))
 
 
 @rule(*{name for table in _OPERATIONS.values() for name in table})
 def _tabled(context: Context, equation: Equation, *operands: Tile) -> Tile:
     emit = operation(context, equation.primitive.name, equation.invars[0].aval.dtype)
-    return _apply(context, equation, emit, *operands)
+    return apply(context, equation.outvars[0].aval.shape, emit, *operands)
 
 
-@rule("select_n")
+@rule("select_n", on_bits=True)
 def _select(context: Context, equation: Equation, *operands: Tile) -> Tile:
     b = context.builder
 
@@ -176,39 +176,9 @@ def _select(context: Context, equation: Equation, *operands: Tile) -> Tile:
             result = b.select(b.icmp_unsigned("==", which, which.type(case)), other, result)
         return result
 
-    return _apply(context, equation, emit, *operands)
+    return apply(context, equation.outvars[0].aval.shape, emit, *operands)
 
 
-@rule("convert_element_type")
-def _convert(context: Context, equation: Equation, x: Tile) -> Tile:
-    b = context.builder
-    source, target = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
-    element = element_type(target)
-    if element is element_type(source):
-        return x
-
-    def emit(value: Value) -> Value:
-        kind = _like(value, element)
-        if target.kind == "b":
-            return operation(context, "ne", source)(value, value.type(None))
-        if element is F32:
-            return b.sitofp(value, kind) if source.kind == "i" else b.uitofp(value, kind)
-        if source.kind == "b":
-            return b.zext(value, kind)
-        name = "fptosi" if target.kind == "i" else "fptoui"  # Saturating, as XLA's is.
-        return b.invoke(
-            f"llvm.{name}.sat.{type_suffix(kind)}.{type_suffix(value.type)}", kind, value
-        )
-
-    return _apply(context, equation, emit, x)
-
-
-@rule("bitcast_convert_type")
-def _bitcast(context: Context, equation: Equation, x: Tile) -> Tile:
-    element = element_type(equation.outvars[0].aval.dtype)
-    return _apply(context, equation, lambda v: context.builder.bitcast(v, _like(v, element)), x)
-
-
-@rule("stop_gradient", "copy", "multiple_of", "pvary")
+@rule("stop_gradient", "copy", "multiple_of", "pvary", on_bits=True)
 def _identity(context: Context, equation: Equation, x: Tile) -> Any:
     return [x] if equation.primitive.multiple_results else x

@@ -1,19 +1,20 @@
 """Rules that read and write refs. Indices are not checked against the bounds."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.experimental import pallas as pl
 from llvmlite import ir
 
 from fnn_kernels.compiler.lowering.context import Context, Equation, rule
-from fnn_kernels.compiler.lowering.rules.elementwise import operation, type_suffix
-from fnn_kernels.compiler.lowering.tiles import Shape, Tile, build, each, element_type, packs
+from fnn_kernels.compiler.lowering.dtypes import element_bytes, element_type
+from fnn_kernels.compiler.lowering.rules.elementwise import type_suffix
+from fnn_kernels.compiler.lowering.tiles import Shape, Tile, build, each, packs
 from fnn_kernels.compiler.runtime.builder import I32, I64, VOID, Value
-
-_ELEMENT_BYTES = 4
 
 
 class _View(NamedTuple):
@@ -23,6 +24,10 @@ class _View(NamedTuple):
     element: Any
     shape: Shape
     strides: Shape
+
+    @property
+    def alignment(self) -> int:
+        return element_bytes(self.element)
 
     @property
     def contiguous(self) -> bool:
@@ -71,7 +76,8 @@ def _addresses(context: Context, view: _View, packed: bool) -> np.ndarray:
 
 def _masked_load(context: Context, address: Value, mask: Value, other: Value) -> Value:
     name = f"llvm.masked.load.{type_suffix(other.type)}.p0"
-    return context.builder.invoke(name, other.type, address, I32(_ELEMENT_BYTES), mask, other)
+    alignment = I32(element_bytes(other.type.element))
+    return context.builder.invoke(name, other.type, address, alignment, mask, other)
 
 
 def _load(context: Context, view: _View, packed: bool) -> Tile:
@@ -80,16 +86,16 @@ def _load(context: Context, view: _View, packed: bool) -> Tile:
 
     def load(index: Shape) -> Value:
         if not packed:
-            return b.load(addresses[index], typ=view.element, align=_ELEMENT_BYTES)
+            return b.load(addresses[index], typ=view.element, align=view.alignment)
         used = context.used_lanes(view.shape[-1], index[-1])
         if used.bit_count() > 1:
             zeros = ir.VectorType(view.element, lanes)(None)
             return _masked_load(context, addresses[index], context.lane_mask(used), zeros)
         if used == 1:  # Never a vector of one lane: LLVM's optimiser aborts on shuffling those.
-            scalar = b.load(addresses[index], typ=view.element, align=_ELEMENT_BYTES)
+            scalar = b.load(addresses[index], typ=view.element, align=view.alignment)
             return b.insert_element(ir.VectorType(view.element, lanes)(None), scalar, I32(0))
         kind = ir.VectorType(view.element, used)
-        part = b.load(addresses[index], typ=kind, align=_ELEMENT_BYTES)
+        part = b.load(addresses[index], typ=kind, align=view.alignment)
         if used == lanes:
             return part
         return context.shuffle(part, kind(None), [min(lane, used) for lane in range(lanes)])
@@ -108,7 +114,7 @@ def _store(context: Context, view: _View, x: Tile) -> None:
         elif used < context.lanes:
             # LLVM splits a short vector into plain stores, which beat a masked one.
             value = context.shuffle(value, value, range(used))
-        context.builder.store(value, address, align=_ELEMENT_BYTES)
+        context.builder.store(value, address, align=view.alignment)
 
 
 @rule("get")
@@ -117,7 +123,7 @@ def _get(context: Context, equation: Equation, ref: Value, *indices: Tile) -> Ti
     return _load(context, view, view.contiguous and equation.outvars[0] not in context.scalar_loads)
 
 
-@rule("prefetch")
+@rule("prefetch", on_bits=True)
 def _prefetch(context: Context, equation: Equation, loaded: Tile) -> None:
     b, for_reading, every_cache, data = context.builder, I32(0), I32(3), I32(1)
     for load in loaded.registers.flat:
@@ -143,9 +149,9 @@ def _add_update(
     context: Context, equation: Equation, ref: Value, x: Tile, *indices: Tile
 ) -> list[Tile]:
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
-    add = operation(context, "add", equation.invars[1].aval.dtype)
-    terms = (context.spread(t, view.shape) for t in (_load(context, view, view.contiguous), x))
-    _store(context, view, Tile(view.shape, each(add, *terms), packs(view.shape)))
+    terms = jax.ShapeDtypeStruct(view.shape, equation.invars[1].aval.dtype), equation.invars[1].aval
+    add = jax.make_jaxpr(operator.add)(*terms)
+    _store(context, view, *context.run(add, [_load(context, view, view.contiguous), x]))
     return []
 
 
@@ -206,5 +212,5 @@ def _swap_where(context: Context, equation: Equation, *operands: Any) -> Tile | 
     for index, address in np.ndenumerate(_addresses(context, view, view.contiguous)):
         value: Value = values[index]
         name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
-        context.builder.invoke(name, VOID, value, address, I32(_ELEMENT_BYTES), masks[index])
+        context.builder.invoke(name, VOID, value, address, I32(view.alignment), masks[index])
     return None

@@ -25,7 +25,7 @@ def _rearrange(
     return Tile(shape, arrange(shape, *map(context.scalars, operands)), packed=False)
 
 
-@rule("reshape", "squeeze")
+@rule("reshape", "squeeze", on_bits=True)
 def _reshape(context: Context, equation: Equation, x: Tile) -> Tile:
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         raise NotImplementedError("reshape cannot transpose as well")
@@ -34,7 +34,7 @@ def _reshape(context: Context, equation: Equation, x: Tile) -> Tile:
     return _rearrange(context, equation, [x], keeps_lanes, lambda shape, r: r.reshape(shape))
 
 
-@rule("broadcast_in_dim")
+@rule("broadcast_in_dim", on_bits=True)
 def _broadcast(context: Context, equation: Equation, x: Tile) -> Tile:
     shape = equation.params["shape"]
     sizes = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
@@ -62,7 +62,7 @@ def _slice_tile(context: Context, x: Tile, slices: Sequence[slice]) -> Tile:
     return Tile(shape, vectors, packed=True)
 
 
-@rule("slice")
+@rule("slice", on_bits=True)
 def _slice(context: Context, equation: Equation, x: Tile) -> Tile:
     params = equation.params
     strides = params["strides"] or (1,) * len(x.shape)
@@ -70,7 +70,7 @@ def _slice(context: Context, equation: Equation, x: Tile) -> Tile:
     return _slice_tile(context, x, slices) if slices else x
 
 
-@rule("split")
+@rule("split", on_bits=True)
 def _split(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     axis, ends = equation.params["axis"], np.cumsum(equation.params["sizes"]).tolist()
     whole = [slice(None)] * len(x.shape)
@@ -80,7 +80,7 @@ def _split(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     ]
 
 
-@rule("unstack")
+@rule("unstack", on_bits=True)
 def _unstack(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     axis, shape = equation.params["axis"], equation.outvars[0].aval.shape
     packed = x.packed and axis < len(shape)
@@ -88,14 +88,14 @@ def _unstack(context: Context, equation: Equation, x: Tile) -> list[Tile]:
     return [Tile(shape, parts[i, ...], packed) for i in range(len(parts))]
 
 
-@rule("stack")
+@rule("stack", on_bits=True)
 def _stack(context: Context, equation: Equation, *xs: Tile) -> Tile:
     axis = equation.params["axis"]
     keeps_lanes = axis < len(xs[0].shape)
     return _rearrange(context, equation, xs, keeps_lanes, lambda _, *r: np.stack(r, axis))
 
 
-@rule("concatenate")
+@rule("concatenate", on_bits=True)
 def _concatenate(context: Context, equation: Equation, *xs: Tile) -> Tile:
     axis = equation.params["dimension"]
     whole_vectors = all(x.shape[-1] % context.lanes == 0 for x in xs[:-1]) and packs(xs[-1].shape)
@@ -103,20 +103,20 @@ def _concatenate(context: Context, equation: Equation, *xs: Tile) -> Tile:
     return _rearrange(context, equation, xs, keeps_lanes, lambda _, *r: np.concatenate(r, axis))
 
 
-@rule("rev")
+@rule("rev", on_bits=True)
 def _reverse(context: Context, equation: Equation, x: Tile) -> Tile:
     axes = equation.params["dimensions"]
     keeps_lanes = len(x.shape) - 1 not in axes
     return _rearrange(context, equation, [x], keeps_lanes, lambda _, r: np.flip(r, axes))
 
 
-@rule("iota")
+@rule("iota", on_bits=True)
 def _iota(context: Context, equation: Equation) -> Tile:
     params = equation.params
     return constant(np.indices(params["shape"])[params["dimension"]].astype(params["dtype"]))
 
 
-@rule("transpose")
+@rule("transpose", on_bits=True)
 def _transpose(context: Context, equation: Equation, x: Tile) -> Tile:
     order: Shape = tuple(equation.params["permutation"])
     if order == (1, 0) and x.packed and x.shape[0] > 1:
