@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from functional_nn import debug, kann, layers, models, ops, optimizers, training
     from functional_nn.rewrite._accelerate import accelerate
     from functional_nn.rewrite._freeze import freeze
+    from functional_nn.rewrite._to_lax import to_lax
 
 __all__ = [
     "accelerate",
@@ -17,12 +18,14 @@ __all__ = [
     "models",
     "ops",
     "optimizers",
+    "to_lax",
     "training",
 ]
 
 _FUNCTIONS = {
     "accelerate": "functional_nn.rewrite._accelerate",
     "freeze": "functional_nn.rewrite._freeze",
+    "to_lax": "functional_nn.rewrite._to_lax",
 }
 
 

@@ -1,11 +1,24 @@
-"""Runs a jaxpr one equation at a time, for the tools that inspect or rewrite a function."""
+"""Runs, opens up and compares jaxprs, for the tools that inspect or rewrite a function."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 Visitor = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+REMAT = primitives.remat_p.name
+# Calls that mean the same when replaced by their bodies, even under differentiation.
+PLAIN_CALLS = frozenset({"jit", "call", "closed_call", "accelerated"})
+# Those, and the calls that mean the same once nothing more will be differentiated.
+CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "rowwise"}
+# Primitives whose jaxprs are ordinary programs, unlike a Pallas kernel or a scatter's update.
+CONTAINERS = CALLS | {"scan", "while", "cond", "shard_map", REMAT}
 
 
 def bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -27,13 +40,140 @@ def run_equations(
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in equations:
-        values.update(zip(equation.outvars, visit(equation, read(equation.invars)), strict=True))
+        with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
+            found = visit(equation, read(equation.invars))
+        values.update(zip(equation.outvars, found, strict=True))
     return read(results)
 
 
-def walk(closed: Any, args: Sequence[Any], visit: Visitor) -> list[Any]:
+def opened(closed: Any) -> Jaxpr:
+    """A jaxpr without its constants' values."""
+    return getattr(closed, "jaxpr", closed)
+
+
+def bound_inputs(closed: Any, args: Sequence[Any]) -> dict[Any, Any]:
+    """The value of each constant and argument of a jaxpr, closed or not."""
+    jaxpr, known = opened(closed), [*getattr(closed, "consts", ()), *args]
+    return dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
+
+
+def walk(closed: Any, args: Sequence[Any], visit: Visitor = bind) -> list[Any]:
     """`run_equations` for a whole jaxpr, closed or not."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    known = [*getattr(closed, "consts", ()), *args]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
-    return run_equations(jaxpr.eqns, values, jaxpr.outvars, visit)
+    jaxpr = opened(closed)
+    return run_equations(jaxpr.eqns, bound_inputs(closed, args), jaxpr.outvars, visit)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """The atoms that are not literals, each once."""
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
+def prune(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations that the results depend on."""
+    kept, needed = [], set(variables(results))
+    for equation in reversed(equations):
+        if equation.effects or needed.intersection(equation.outvars):
+            kept.append(equation)
+            needed.update(variables(equation.invars))
+    return kept[::-1]
+
+
+def free_variables(equations: Sequence[JaxprEqn], results: Sequence[Any] = ()) -> list[Any]:
+    """What the equations and the results read, and no equation defines."""
+    defined = {variable for equation in equations for variable in equation.outvars}
+    read = variables([*(atom for equation in equations for atom in equation.invars), *results])
+    return [variable for variable in read if variable not in defined]
+
+
+def downstream(
+    equations: Sequence[JaxprEqn], sources: Iterable[Any]
+) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    """The equations that depend on ``sources`` or have effects, and the others."""
+    reached, dependent, others = set(sources), [], []
+    for equation in equations:
+        if equation.effects or reached.intersection(variables(equation.invars)):
+            reached.update(equation.outvars)
+            dependent.append(equation)
+        else:
+            others.append(equation)
+    return dependent, others
+
+
+def body(equation: JaxprEqn, calls: frozenset[str] = CALLS) -> Any:
+    """The jaxpr that can stand for the equation, if that is one of ``calls``."""
+    parameters = equation.params
+    shardings = (*parameters.get("in_shardings", ()), *parameters.get("out_shardings", ()))
+    if equation.primitive.name not in calls or any(hasattr(s, "device_set") for s in shardings):
+        return None
+    return parameters.get("jaxpr") or parameters.get("call_jaxpr")
+
+
+def inlining(calls: frozenset[str] = CALLS, visit: Visitor = bind) -> Visitor:
+    """A visitor that goes into ``calls``, and hands every other equation to ``visit``."""
+
+    def enter(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        inner = body(equation, calls)
+        return visit(equation, operands) if inner is None else walk(inner, operands, enter)
+
+    return enter
+
+
+def retraced(closed: Any, visit: Visitor) -> ClosedJaxpr:
+    """The jaxpr of running ``closed`` through ``visit``, without its unused equations."""
+    types = [variable.aval for variable in opened(closed).invars]
+    return pruned(jax.make_jaxpr(lambda *args: walk(closed, args, visit))(*types))
+
+
+def pruned(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """``closed`` without its unused equations."""
+    return closed.map_jaxpr(lambda jaxpr: jaxpr.replace(eqns=prune(jaxpr.eqns, jaxpr.outvars)))
+
+
+def with_bodies(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
+    """A container with ``change`` applied to each of its jaxprs. Other equations stay."""
+
+    def changed(value: Any) -> Any:
+        if type(value) is tuple and all(isinstance(item, ClosedJaxpr) for item in value):
+            return tuple(map(change, value))
+        return change(value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+    if equation.primitive.name not in CONTAINERS:
+        return equation
+    return equation.replace(params={name: changed(v) for name, v in equation.params.items()})
+
+
+_signatures: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
+
+
+def signature(value: Any) -> Hashable:
+    """Equal for two jaxprs that compute alike. Their constants count by identity."""
+    if type(value) is tuple:
+        return tuple(map(signature, value))
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value if isinstance(value, Hashable) else id(value)
+    jaxpr = opened(value)
+    if jaxpr not in _signatures:
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        _signatures[jaxpr] = equations_signature(jaxpr.eqns, inputs, jaxpr.outvars)
+    return _signatures[jaxpr], *map(id, getattr(value, "consts", ()))
+
+
+def equations_signature(
+    equations: Sequence[JaxprEqn], inputs: Sequence[Any], results: Sequence[Any]
+) -> Hashable:
+    """`signature` for a list of equations."""
+    numbers = {variable: number for number, variable in enumerate(inputs)}
+    name = partial(map, partial(_atom_signature, numbers))
+    parts: list[Hashable] = [tuple(variable.aval for variable in inputs)]
+    for equation in equations:
+        # A call's other parameters, such as its derivative rule, are new objects each time.
+        details = signature(body(equation) or tuple(equation.params.items()))
+        parts.append((equation.primitive, details, equation.ctx, *name(equation.invars)))
+        numbers.update({variable: (len(parts), i) for i, variable in enumerate(equation.outvars)})
+    return *parts, *name(results)
+
+
+def _atom_signature(numbers: dict[Any, Any], atom: Any) -> Hashable:
+    if isinstance(atom, Literal):
+        return atom.aval, np.asarray(atom.val).tobytes()
+    return numbers[atom]
