@@ -14,7 +14,7 @@ ROOMS = {
     "functional_nn.training": "engine storage config tasks reports",
     "functional_nn.training.tasks": "kann sequences arrays heads .",
     "functional_nn.data": "tables text arrays batches io",
-    "functional_nn.ops": "megengine control losses sequence random normalization spatial linear "
+    "functional_nn.ops": "megengine control losses sequence normalization spatial linear random "
     "arrays pointwise core",
     "fnn_kernels": "sequence spatial normalization linear pointwise reductions blocks dispatch "
     "compiler .",

@@ -2,7 +2,7 @@
 
 from functional_nn.layers._attention import MultiHeadAttention
 from functional_nn.layers._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from functional_nn.layers._dense import Dense
+from functional_nn.layers._dense import Dense, FeedForward
 from functional_nn.layers._dropout import Dropout
 from functional_nn.layers._embedding import Embedding
 from functional_nn.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -21,6 +21,7 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "FeedForward",
     "GroupNorm",
     "LayerNorm",
     "MultiHeadAttention",

@@ -34,6 +34,7 @@ from functional_nn.ops.control._control_flow import cond, fold_right, fori_loop,
 from functional_nn.ops.control._trees import fold_tree
 from functional_nn.ops.linear._dense import dense
 from functional_nn.ops.linear._eigen import PrincipalComponents, eigh, pca
+from functional_nn.ops.linear._feed_forward import feed_forward
 from functional_nn.ops.linear._products import dot, gemm, outer
 from functional_nn.ops.losses._classes import cross_entropy, nll
 from functional_nn.ops.losses._sigmoid import sigmoid_cross_entropy
@@ -210,6 +211,7 @@ __all__ = [
     "expm1",
     "fast_tanh",
     "fast_tanh_grad",
+    "feed_forward",
     "floor",
     "floor_divide",
     "fmod",

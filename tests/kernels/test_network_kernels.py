@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fnn_kernels.compiler import TILE_SETS, interpreted, use_cpu
-from fnn_kernels.linear.gemm import gemm
+from fnn_kernels.linear.gemm import Elementwise, gemm
 
 from functional_nn import ops
 from tests.ops.table import Sample, booleans, integers, key, normal, run_once, uniform
@@ -165,10 +165,15 @@ def test_gemm_at_random_sizes_gives_the_same_bits_on_any_number_of_cores(seed):
     a, b = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth), (depth, columns)))
     flips = {"transpose_a": bool(seed & 1), "transpose_b": bool(seed & 2)}
     stored = [x.T if flip else x for x, flip in zip((a, b), flips.values(), strict=True)]
+
+    def multiply(a, b, bias):
+        finish = Elementwise(lambda total, bias: jnp.maximum(total + bias, 0), (bias,))
+        return gemm(a, b, finish, **flips, sum_b=True)
+
     results = []
     for cores in (1, 7):
         with use_cpu(list(TILE_SETS.values())[seed // 3]._replace(cores=cores)):
-            results.append(run_once(partial(gemm, **flips, relu=True, sum_b=True), *stored, b[0]))
+            results.append(run_once(multiply, *stored, b[0]))
     assert relative_error(results[0][0], np.maximum(np.float64(a) @ b + b[0], 0)) < 1e-6
     assert relative_error(results[0][1], np.float64(b).sum(0)) < 1e-6
     jax.tree.map(np.testing.assert_array_equal, *results)

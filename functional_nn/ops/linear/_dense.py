@@ -1,42 +1,52 @@
 """The product of many rows with one matrix."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch import Implementation
-from fnn_kernels.linear import dense as kernels
+from fnn_kernels.dispatch import BatchAxes, Implementation
+from fnn_kernels.linear.dense import Layer, Mask
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, check_rank, check_shape
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
-from functional_nn.ops.core._numerics import as_rows, sum_to_shape
-from functional_nn.ops.core._rowwise import rowwise
+from functional_nn.ops.core._numerics import as_rows
+from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
 from functional_nn.ops.pointwise._named_activations import activation_function
+from functional_nn.ops.random._dropout import check_rate, dropout_mask
 
 
-@compiled
+@partial(compiled, traced=("residual", "dropout_key"))
 def dense(
     x: ArrayLike,
     kernel: ArrayLike,
     bias: ArrayLike | None = None,
     *,
     activation: str | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    residual: ArrayLike | None = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
-    """A fully connected layer: ``activation(x @ kernel + bias)``.
+    """A fully connected layer: ``residual + dropout(activation(x @ kernel + bias))``.
 
     With ``g`` the cotangent before the activation, ``dx = g @ kernel.T``, ``dkernel = x.T @ g``
-    and ``dbias = sum(g)``, the last two over all leading axes.
+    and ``dbias = sum(g)``, the last two over all leading axes. All that is elementwise runs
+    inside the products.
 
     Args:
         x: ``[..., in_features]``.
         kernel: ``[in_features, out_features]``.
         bias: ``[out_features]``.
         activation: A name such as ``"relu"``, or ``None``.
+        dropout_rate: Above 0, the result is dropped out as ``dropout`` would do it.
+        dropout_key: The random key for that.
+        residual: Added last. It has the result's shape.
+        precision: ``"bfloat16"`` allows 16-bit products. Follows JAX's
+            ``default_matmul_precision`` by default.
         implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
@@ -46,60 +56,93 @@ def dense(
         >>> dense(jnp.ones(2), jnp.array([[1.0, -1.0], [2.0, -2.0]]), activation="relu").tolist()
         [3.0, 0.0]
     """
-    x, kernel = as_floating("dense", x), as_floating("dense", kernel, "kernel")
-    check_rank("dense", kernel, 2, "kernel", "[in_features, out_features]")
-    if x.shape[-1:] != kernel.shape[:1]:
+    x = as_floating("dense", x)
+    kernel, bias = checked_weights("dense", x.shape, kernel, bias)
+    activation_function("dense", activation)
+    shape = *x.shape[:-1], kernel.shape[1]
+    after = checked_ending("dense", x, shape, residual, dropout_rate, dropout_key)
+    layer = Layer(
+        False, activation, resolve_precision("dense", precision, x, kernel), implementation
+    )
+    return project(layer, x, kernel, bias, *after)
+
+
+def checked_weights(
+    op: str, shape: tuple[int, ...], kernel: ArrayLike, bias: ArrayLike | None, prefix: str = ""
+) -> tuple[Array, Array | None]:
+    """A kernel and a bias that fit an input of this shape."""
+    kernel = as_floating(op, kernel, f"{prefix}kernel")
+    check_rank(op, kernel, 2, f"{prefix}kernel", "[in_features, out_features]")
+    if shape[-1:] != kernel.shape[:1]:
         raise ValueError(
-            f"dense: x has shape {x.shape}, but kernel of shape {kernel.shape} needs its last axis "
-            f"to be {kernel.shape[0]}. The kernel's layout is [in_features, out_features]."
+            f"{op}: {'its input' if prefix else 'x'} has shape {shape}, but {prefix}kernel of "
+            f"shape {kernel.shape} needs its last axis to be {kernel.shape[0]}. "
+            "The kernel's layout is [in_features, out_features]."
         )
     if bias is not None:
-        bias = as_floating("dense", bias, "bias")
-        check_shape("dense", bias, kernel.shape[1:], "bias")
-    activate = activation_function("dense", activation)
-    fused = activation == "relu"
-    y = project(Projection(False, fused, implementation), x, kernel, bias)
-    return y if fused else activate(y)
+        bias = as_floating(op, bias, f"{prefix}bias")
+        check_shape(op, bias, kernel.shape[1:], f"{prefix}bias")
+    return kernel, bias
 
 
-class Projection(NamedTuple):
-    """How to multiply."""
+def checked_ending(
+    op: str,
+    x: Array,
+    shape: tuple[int, ...],
+    residual: ArrayLike | None,
+    rate: float,
+    key: Array | None,
+) -> tuple[Array | None, Mask]:
+    """The residual's rows and dropout's mask, for a result of this shape."""
+    check_rate(op, rate)
+    if rate and key is None:
+        raise ValueError(f"{op}: dropout_rate={rate} needs a dropout_key.")
+    mask = dropout_mask(op, key, rate).over(as_rows(x), shape[-1]) if rate else None
+    if residual is None:
+        return None, mask
+    residual = as_floating(op, residual, "residual")
+    check_shape(op, residual, shape, "residual")
+    return as_rows(residual), mask
 
-    transposed: bool
-    relu: bool = False
-    implementation: Implementation = None
 
-
-def project(options: Projection, x: Array, kernel: Array, bias: Array | None) -> Array:
-    """``x`` times one matrix."""
-    dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    y = rowwise(_dense, options, as_rows(x).astype(dtype), kernel.astype(dtype), bias)
+def project(
+    layer: Layer,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    residual: Array | None = None,
+    mask: Mask = None,
+) -> Array:
+    """``x`` times one matrix. Kernels read each array in its own dtype."""
+    y = _dense(layer, as_rows(x), kernel, bias, residual, mask)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
-@partial(differentiable, static=(0,))
-def _dense(options: Projection, x: Array, kernel: Array, bias: Array | None) -> Array:
-    return kernels.output(x, kernel, bias, **options._asdict())
+def _dtype(*operands: Array | None) -> jnp.dtype:
+    return jnp.result_type(*jax.tree.leaves(operands))
+
+
+@partial(differentiable, static=(0,), batch=BatchAxes((0, None, None, 0, 0, None, None), (0,)))
+def _dense(
+    layer: Layer, x: Array, kernel: Array, bias: Array | None, residual: Array | None, mask: Mask
+) -> Array:
+    dtype = _dtype(x, kernel, bias, residual)
+    return layer.output(x, kernel, bias, None, residual, mask, dtype=dtype)[0]
 
 
 def _dense_fwd(
-    options: Projection, x: Array, kernel: Array, bias: Array | None
+    layer: Layer, x: Array, kernel: Array, bias: Array | None, residual: Array | None, mask: Mask
 ) -> tuple[Array, tuple]:
-    y = _dense(options, x, kernel, bias)
-    return y, (x, kernel, bias, y if options.relu else None)
+    dtype = _dtype(x, kernel, bias, residual)
+    y, *kept = layer.output(x, kernel, bias, None, residual, mask, keeps=True, dtype=dtype)
+    return y, (x, kernel, bias, kept[0] if kept else None, mask)
 
 
-def _dense_bwd(
-    options: Projection, residuals: tuple, dy: Array
-) -> tuple[Array, Array, Array | None]:
-    x, kernel, bias, y = residuals
-    transposed, relu, implementation = options
-    dy = jnp.where(y > 0, dy, 0) if relu else dy
-    dx = _dense(Projection(not transposed, False, implementation), dy, kernel, None)
-    if transposed:
-        dkernel, _ = kernels.weight_gradients(dy, x, False, implementation)
-        return dx, dkernel, None if bias is None else sum_to_shape(dy, bias.shape)
-    return dx, *kernels.weight_gradients(x, dy, bias is not None, implementation)
+def _dense_bwd(layer: Layer, residuals: tuple, dy: Array) -> tuple[Array | None, ...]:
+    x, kernel, bias, kept, mask = residuals
+    g = layer.cotangent(dy, kept, mask)
+    dx = layer.input_gradient(g, kernel, dtype=x.dtype)
+    return dx, *layer.weight_gradients(x, g, bias is not None, dtype=kernel.dtype), dy, None
 
 
 _dense.defvjp(_dense_fwd, _dense_bwd)

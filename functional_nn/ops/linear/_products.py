@@ -1,11 +1,13 @@
 """General products of vectors, matrices and stacks of them."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.blocks.precision import accumulator, wide
+from fnn_kernels.blocks.precision import Precision, accumulator, wide
 from fnn_kernels.linear import batched
+from fnn_kernels.linear.dense import Layer
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -18,7 +20,8 @@ from functional_nn.ops.core._checks import (
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows, sum_to_shape
-from functional_nn.ops.linear._dense import Projection, project
+from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
+from functional_nn.ops.linear._dense import project
 from functional_nn.ops.pointwise._arithmetic import add
 
 
@@ -37,6 +40,7 @@ def gemm(
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
+    precision: PrecisionLike = None,
 ) -> Array:
     """The general matrix product ``op(a) @ op(b) + bias``, where ``op`` may swap the last two axes.
 
@@ -50,6 +54,7 @@ def gemm(
         bias: Anything that broadcasts to the result.
         transpose_a: Whether to swap the last two axes of ``a``.
         transpose_b: Whether to swap the last two axes of ``b``.
+        precision: As in ``dense``.
 
     Returns:
         ``[..., m, n]``.
@@ -58,7 +63,7 @@ def gemm(
         >>> gemm(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), transpose_b=True).tolist()
         [11.0]
     """
-    return _product("gemm", a, b, bias, transpose_a, transpose_b)
+    return _product("gemm", a, b, bias, transpose_a, transpose_b, precision)
 
 
 @compiled
@@ -95,8 +100,10 @@ def _product(
     bias: ArrayLike | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
+    precision: PrecisionLike = None,
 ) -> Array:
     a, b = as_floating(op, a, "a"), as_floating(op, b, "b")
+    products = resolve_precision(op, precision, a, b)
     received = f"{op}: a has shape {a.shape} and b has shape {b.shape}"
     if not a.ndim or not b.ndim:
         raise ValueError(f"{received}, but each needs at least one axis.")
@@ -114,9 +121,9 @@ def _product(
         bias = as_floating(op, bias, "bias")
         check_broadcasts_to(op, bias, shape, "bias")
     if b.ndim == 1 and bias is None:  # The vector is the row, which vmap can then add to.
-        return project(Projection(True), b, as_rows(left), None).reshape(shape)
+        return project(Layer(True, None, products), b, as_rows(left), None).reshape(shape)
     if b.ndim == 2 and (bias is None or bias.shape == shape[-1:]):
-        return project(Projection(transpose_b), left, b, bias).reshape(shape)
+        return project(Layer(transpose_b, None, products), left, b, bias).reshape(shape)
     if bias is not None:
         bias = jnp.expand_dims(jnp.expand_dims(bias, range(len(shape) - bias.ndim)), absent)
     if batch and left.shape[:-2] == right.shape[:-2] and min(a.ndim, b.ndim) > 1:
@@ -124,32 +131,30 @@ def _product(
         # A bias is added before half precision is rounded.
         working = dtype if bias is None else accumulator(dtype)
         stacks = (lax.collapse(x, 0, len(batch)).astype(working) for x in (a, b))
-        y = _batched(transpose_a, transpose_b, *stacks).reshape(shape)
+        y = _batched(products, transpose_a, transpose_b, *stacks).reshape(shape)
         return y if bias is None else add(y, bias).astype(dtype)
     return _gemm(left, right, bias).reshape(shape)
 
 
-@partial(differentiable, static=(0, 1))
-def _batched(transpose_a: bool, transpose_b: bool, a: Array, b: Array) -> Array:
-    return batched.product(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
-
-
-def _batched_fwd(transpose_a: bool, transpose_b: bool, a: Array, b: Array) -> tuple[Array, tuple]:
-    return _batched(transpose_a, transpose_b, a, b), (a, b)
-
-
-def _batched_bwd(transpose_a: bool, transpose_b: bool, operands: tuple, dy: Array) -> tuple:
-    a, b = operands
-    da = (
-        _batched(transpose_b, True, b, dy)
-        if transpose_a
-        else _batched(False, not transpose_b, dy, b)
+@partial(differentiable, static=(0, 1, 2))
+def _batched(
+    precision: Precision, transpose_a: bool, transpose_b: bool, a: Array, b: Array
+) -> Array:
+    return batched.product(
+        a, b, transpose_a=transpose_a, transpose_b=transpose_b, precision=precision
     )
-    db = (
-        _batched(True, transpose_a, dy, a)
-        if transpose_b
-        else _batched(not transpose_a, False, a, dy)
-    )
+
+
+def _batched_fwd(*arguments: Any) -> tuple[Array, tuple]:
+    return _batched(*arguments), arguments[-2:]
+
+
+def _batched_bwd(
+    precision: Precision, transpose_a: bool, transpose_b: bool, operands: tuple, dy: Array
+) -> tuple:
+    (a, b), times = operands, partial(_batched, precision)
+    da = times(transpose_b, True, b, dy) if transpose_a else times(False, not transpose_b, dy, b)
+    db = times(True, transpose_a, dy, a) if transpose_b else times(not transpose_a, False, a, dy)
     return da, db
 
 

@@ -4,8 +4,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from fnn_kernels.blocks.precision import accumulator
 from fnn_kernels.dispatch import Implementation
-from fnn_kernels.linear import dense
+from fnn_kernels.linear.dense import Layer
 from fnn_kernels.normalization import layer_norm
 from fnn_kernels.sequence import recurrent
 from fnn_kernels.sequence.cells import Cell
@@ -59,9 +60,10 @@ def _recurrence_fwd(
 def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, Array]) -> tuple:
     previous, saved, (kernel, bias, scale), lengths = residuals
     choice: dict[str, Any] = {"implementation": how.implementation}
-    hidden, projected = as_rows(previous), None
+    hidden, projected, dense = as_rows(previous), None, Layer(**choice)
+    dtype = accumulator(kernel.dtype)
     if scale is not None:
-        projected = dense.output(hidden, kernel, None, transposed=False, relu=False, **choice)
+        (projected,) = dense.output(hidden, kernel, None, dtype=hidden.dtype)
         projected = projected.reshape(*previous.shape[:2], kernel.shape[1])
     backward = recurrent.backward_apart if how.cell.keeps_apart else recurrent.backward
     dstate, *dgates = backward(
@@ -69,11 +71,11 @@ def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, 
     )
     dy = as_rows(dgates[-1])
     if projected is None:
-        dkernel, dbias = dense.weight_gradients(hidden, dy, bias is not None, **choice)
+        dkernel, dbias = dense.weight_gradients(hidden, dy, bias is not None, dtype=dtype)
         return dgates[0], (dkernel, dbias, None), dstate, None
     eps = layer_norm.DEFAULT_EPS
     dy, dscale, dbias = layer_norm.gradients(as_rows(projected), dy, scale, eps=eps, **choice)
-    dkernel, _ = dense.weight_gradients(hidden, dy, False, **choice)
+    dkernel, _ = dense.weight_gradients(hidden, dy, False, dtype=dtype)
     return dgates[0], (dkernel, dbias, dscale), dstate, None
 
 

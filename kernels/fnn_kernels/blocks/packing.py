@@ -4,9 +4,20 @@ from collections.abc import Callable
 
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Cover, Index, Ref, chunks, loop
-from fnn_kernels.compiler import current_cpu
+from fnn_kernels.blocks.loops import (
+    LINE_FLOATS,
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    chunks,
+    loop,
+    minimum,
+    unravel,
+)
+from fnn_kernels.compiler import current_cpu, prefetch
 
+_MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
 _BAND_ROWS = 16  # Read across the whole matrix a band at a time, so that prefetching works.
 
 
@@ -43,7 +54,8 @@ def pack_panels(
 ) -> None:
     """Fills ``packed_ref[panel, :, :]`` from the block whose first row and column are ``corner``.
 
-    With ``transposed``, the block and its corner are those of the source's transpose.
+    With ``transposed``, the block and its corner are those of the source's transpose. The source
+    may be a view from `factors`, which converts it on the way.
     """
     count, depth, _ = packed_ref.shape
     bands = Cover(depth, min(depth, current_cpu().lanes if transposed else _BAND_ROWS))
@@ -58,3 +70,19 @@ def pack_panels(
         loop(count)(lambda panel: loop(bands.blocks)(lambda band: copy(panel, band)))
     else:
         loop(bands.blocks)(lambda band: loop(count)(lambda panel: copy(panel, band)))
+
+
+def prefetch_share(block_ref: Ref, share: Index, shares: int) -> None:
+    """Prefetches one of so many shares of a matrix."""
+    per_line = LINE_FLOATS * 4 // block_ref.dtype.itemsize
+    rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], per_line)
+    across = Cover(lines, min(cdiv(lines, max(shares // rows, 1)), _MOST_FETCHED_LINES))
+    height = min(cdiv(rows, shares), _MOST_FETCHED_LINES // across.size)
+    row, column = unravel(share, (max(shares, 2), across.blocks))
+    top, left = minimum(row * height, rows - height), across.start(column)
+
+    @loop(height, unroll=height)
+    def _(down: Index) -> None:
+        @loop(across.size, unroll=across.size)
+        def _(line: Index) -> None:
+            prefetch(block_ref, (top + down, (left + line) * per_line))

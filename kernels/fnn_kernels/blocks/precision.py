@@ -3,13 +3,18 @@
 from typing import Literal
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 # "default" multiplies in float32, and "highest" also rules out Winograd's algorithm. "bfloat16"
 # allows the fastest products that are at least that accurate. Sums are always float32.
 # "int8" is for frozen weights only.
 Precision = Literal["default", "highest", "bfloat16", "int8"]
+
+
+def for_xla(precision: Precision) -> lax.Precision | None:
+    """What a definition asks of XLA, which matters on GPUs and TPUs."""
+    return {"highest": lax.Precision.HIGHEST, "bfloat16": lax.Precision.DEFAULT}.get(precision)
 
 
 def accumulator(dtype: DTypeLike) -> DTypeLike:

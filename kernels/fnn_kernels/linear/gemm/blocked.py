@@ -1,217 +1,277 @@
-"""A blocked matrix product, with either operand transposed, and a fused bias and ReLU.
+"""A blocked matrix product in any format, with elementwise steps fused before and after it.
 
 A grid step owns a block of the result. For each stretch of the sum it packs its part of the right
-operand, which then stays in the second-level cache while the left one passes a tile at a time.
+factor, which then stays in the second-level cache while the left one passes a tile at a time.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
-from fnn_kernels.blocks.loops import (
-    Index,
-    Ref,
-    cdiv,
-    floats,
-    fold,
-    loop,
-    minimum,
-    round_up,
-    share,
-    unravel,
-)
-from fnn_kernels.blocks.packing import pack_panels
+from fnn_kernels.blocks.factors import Formula, broadcast_load
+from fnn_kernels.blocks.loops import Index, Ref, floats, loop, minimum, round_up, share, unravel
+from fnn_kernels.blocks.narrow import FLOAT32, INT16
+from fnn_kernels.blocks.packing import prefetch_share
 from fnn_kernels.blocks.register_tile import product
-from fnn_kernels.blocks.rows import Part, prefetch_share
 from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
-from fnn_kernels.linear.gemm.plans import Plan, plan_for
+from fnn_kernels.linear.gemm.operands import NOTHING, Elementwise
+from fnn_kernels.linear.gemm.packing import Left, Line, Right
+from fnn_kernels.linear.gemm.plans import Plan
 from fnn_kernels.reductions.sums import column_sums
 
-_PACKED_TILES = 8  # How many tiles of a transposed left operand are packed together.
+_SHORT_FINISH = 4  # The operations of a last step that is done on a whole tile, in registers.
 
 
-def finished(total: Array, bias: Array | None, relu: bool) -> Array:
-    """A product with its bias and activation."""
-    total = total if bias is None else total + bias
-    return jnp.maximum(total, 0) if relu else total
+class _Signature(NamedTuple):
+    """An `Elementwise` without its arrays."""
+
+    function: Callable[..., Any] | None
+    count: int
+
+    def view(self, refs: Sequence[Ref]) -> Any:
+        return Formula(self.function, refs) if self.function else refs[0]
 
 
 def blocked(
-    a: Array,
-    b: Array,
-    bias: Array | None,
-    transpose_a: bool,
-    transpose_b: bool,
-    relu: bool,
+    plan: Plan,
+    a: Elementwise,
+    b: Elementwise,
+    finish: Elementwise,
+    dtypes: Sequence[DTypeLike],
     sum_b: bool,
 ) -> list[Array]:
     """Takes and returns what ``gemm`` does."""
-    rows, depth = a.shape[::-1] if transpose_a else a.shape
-    columns = b.shape[0 if transpose_b else 1]
-    plan, lanes = plan_for(rows, depth, columns, transpose_a, transpose_b), current_cpu().lanes
-    width, whole = round_up(plan.panels.size, lanes), plan.parts == 1
-    tiles = plan.tiles.blocks if plan.stretches.blocks > 1 else 1
-    length = plan.stretches.size | 1  # An odd one keeps the panels out of each other's cache sets.
-    results = cpu_call(
-        partial(_gemm_kernel, plan, relu and whole),
-        [floats(plan.parts, rows, columns), *[floats(plan.parts, columns)] * sum_b],
+    shape, whole = (plan.parts, plan.rows.total, plan.columns.total), plan.parts == 1
+    steps = a, b, finish if whole else NOTHING
+    signatures = [_Signature(step.function, len(step.operands)) for step in steps]
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (dtypes if whole else [jnp.float32])]
+    packed = _pack_whole(plan, signatures[1], b) if plan.frozen else []
+    width = round_up(plan.panels.size, current_cpu().lanes)
+    tiles = plan.groups.blocks * plan.tiles.blocks if plan.stretches.count > 1 else 1
+    is_short = not whole or _is_short(finish, plan)
+    outputs = cpu_call(
+        partial(_gemm_kernel, plan, *signatures, len(results), sum_b, is_short),
+        [*results, *[floats(plan.parts, plan.columns.total)] * sum_b],
         grid=plan.parts * plan.rows.blocks * plan.columns.blocks,
         scratch_shapes=[
-            (_PACKED_TILES, length if plan.packs_a else 1, round_up(plan.tiles.size, lanes)),
-            (plan.panels.blocks, length if plan.packs_b else 1, width),
-            (tiles, plan.panels.blocks, plan.tiles.size, width),
-            (plan.panels.blocks, width),
+            *Left.scratch(plan),
+            *([] if plan.frozen else Right.packed_shapes(plan)),
+            *Right.exact_shapes(plan),
+            (tiles, plan.panels.blocks, plan.height, width),
+            (plan.panels.blocks, 1, width),
+            (plan.height, width),
         ],
-    )(a, b, bias if whole else None)
-    y, *sums = map(column_sums, results)
-    return [y if whole else finished(y, bias, relu), *sums]
+    )(*(x for step in steps for x in step.operands), *packed)
+    outputs = list(map(column_sums, outputs))
+    if whole:
+        return outputs
+    finished = zip(jax.tree.leaves(finish(outputs[0])), dtypes, strict=True)
+    return [*(y.astype(dtype) for y, dtype in finished), *outputs[1:]]
+
+
+def _is_short(finish: Elementwise, plan: Plan) -> bool:
+    def traced(total: Array, *operands: Array | None) -> Any:
+        return finish._replace(operands=operands)(total)
+
+    total = floats(plan.rows.total, plan.columns.total)
+    equations = jax.make_jaxpr(traced)(total, *finish.operands).eqns
+    return sum(each.primitive.name != "broadcast_in_dim" for each in equations) <= _SHORT_FINISH
+
+
+def _pack_whole(plan: Plan, signature: _Signature, b: Elementwise) -> list[Array]:
+    """The right factor's panels and scales, for every block of columns and every stretch."""
+    grid = plan.columns.blocks, plan.stretches.count
+    shapes = [jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype) for x in Right.packed_shapes(plan)]
+    return cpu_call(partial(_pack_kernel, plan, signature), shapes, grid=grid)(*b.operands)
+
+
+def _pack_kernel(plan: Plan, signature: _Signature, *refs: Ref) -> None:
+    across, stretch = pl.program_id(0), pl.program_id(1)
+    own = (ref.at[across, stretch] for ref in refs[signature.count :])
+    source = signature.view(refs[: signature.count])
+    Right(plan, source, plan.columns.start(across), *own).pack(stretch)
 
 
 class _Stretch(NamedTuple):
     """One stretch of the sum, for one grid step's block. The step's are ``first`` to ``last``."""
 
     plan: Plan
-    top: Index
-    left: Index
+    right: Right
     first: Index
     last: Index
     number: Index
 
-    @property
-    def start(self) -> Index:
-        return self.plan.stretches.start(self.number)
+    def multiply(self, tile: Line, height: int, panel: Index) -> Array:
+        """This stretch's part of one tile of the result, in float32."""
+        plan, columns = self.plan, self.right.panel(self.number, panel)
+        if plan.format == FLOAT32:
+            return self._in_float32(tile.words, columns.words, height)
+        first = self.right.first_sums(panel, height)
+        total = product(plan.stretches.words, tile.words, columns.words, first, plan.format)
+        if not plan.format.is_integer:
+            return total
+        down, across = tile.scales(), columns.scales()
+        total = total.astype(jnp.float32) * down[:, None] * across[None]
+        if plan.format != INT16:
+            return total
 
-    @property
-    def skip(self) -> Index:
-        """The last stretch is packed whole, and its sum skips what the one before has covered."""
-        return self.plan.stretches.size - self.plan.stretches.fresh(self.number)
+        def redo(total: Array) -> Array:
+            self.right.pack_exact(self.number, panel)
+            exact = self._in_float32(tile.exact, columns.exact, height)
+            return jnp.where(total != total, exact, total)
 
-    def ahead(self, stretches: Index) -> Part:
-        return self.plan.stretches.part(minimum(self.number + stretches, self.last))
+        return lax.cond(jnp.isnan(down.sum() + across.sum()), redo, lambda total: total, total)
 
-    def rows(self, tile: Index) -> Part:
-        tiles = self.plan.tiles
-        return pl.ds(self.top + minimum(tile * tiles.size, tiles.total - tiles.size), tiles.size)
-
-    def columns(self, panel: Index) -> Part:
-        return pl.ds(self.left + self.plan.panels.start(panel), self.plan.panels.size)
+    def _in_float32(
+        self, column: Callable[..., Array], row: Callable[..., Array], height: int
+    ) -> Array:
+        # The last stretch is packed whole, and its sum skips what the one before has covered.
+        values = self.plan.stretches.values
+        length, zeros = values.fresh(self.number), jnp.zeros((height, self.plan.panels.size))
+        skip = values.size - length
+        return product(length, lambda k: column(k + skip), lambda k: row(k + skip), zeros)
 
     def accumulate(self, value: Array, kept_ref: Ref, finish: Callable[[Array], None]) -> None:
         """Adds this stretch's part to the earlier ones, and finishes the sum after the last."""
-        if self.plan.stretches.blocks == 1:
+        if self.plan.stretches.count == 1:
             finish(value)
             return
         kept_ref[...] = total = value + jnp.where(self.number == self.first, 0, kept_ref[...])
         pl.when(self.number == self.last)(lambda: finish(total))
 
-    def fetch_ahead(self, a_ref: Ref, b_ref: Ref, tile: Index, panel: Index) -> None:
-        """Prefetches one product's share of the next tile of ``a`` and next stretch of ``b``."""
-        plan, cached = self.plan, current_cpu().cache_floats
-        if not plan.transpose_a and plan.tiles.blocks > 1 and math.prod(a_ref.shape) > cached:
-            next_ref = a_ref.at[self.rows(tile + 1), self.ahead(0)]
-            prefetch_share(next_ref, panel, plan.panels.blocks)
-        if plan.stretches.blocks > 1 and math.prod(b_ref.shape) > cached:
-            block = self.ahead(1), pl.ds(self.left, plan.columns.size)
-            next_ref = b_ref.at[block[::-1] if plan.transpose_b else block]
-            products = plan.tiles.blocks * plan.panels.blocks
-            prefetch_share(next_ref, tile * plan.panels.blocks + panel, products)
+    def fetch_ahead(
+        self, a_refs: Sequence[Ref], b_refs: Sequence[Ref], top: Index, turn: Index, group: Index
+    ) -> None:
+        """Prefetches one product's share of the next group of ``a`` and next stretch of ``b``."""
+        plan, values = self.plan, self.plan.stretches.values
+        turns = plan.tiles.blocks * plan.panels.blocks
+        if plan.groups.blocks > 1:
+            rows = pl.ds(top + plan.groups.start(group + 1), plan.groups.size)
+            block = rows, values.part(self.number)
+            for ref in _large(a_refs):
+                prefetch_share(ref.at[block[::-1] if plan.transpose_a else block], turn, turns)
+        if plan.stretches.count > 1 and not plan.frozen:
+            ahead = values.part(minimum(self.number + 1, self.last))
+            block = ahead, pl.ds(self.right.left, plan.columns.size)
+            for ref in _large(b_refs):
+                next_ref = ref.at[block[::-1] if plan.transpose_b else block]
+                prefetch_share(next_ref, group * turns + turn, plan.groups.blocks * turns)
 
 
-def _gemm_kernel(plan: Plan, relu: bool, a_ref: Ref, b_ref: Ref, bias_ref: Ref, *refs: Ref) -> None:
-    out_ref, *sum_refs, tiles_ref, panels_ref, partial_ref, column_sums_ref = refs
+def _large(refs: Sequence[Ref | None]) -> list[Ref]:
+    """The whole matrices among an elementwise step's operands, if they cannot be in the cache."""
+    matrices = [ref for ref in refs if ref is not None and ref.shape == refs[0].shape]  # type: ignore[union-attr]
+    return [ref for ref in matrices if math.prod(ref.shape) > current_cpu().cache_floats // 2]
+
+
+def _take(refs: Iterator[Ref], *counts: int) -> list[list[Ref]]:
+    return [list(islice(refs, count)) for count in counts]
+
+
+def _ones(plan: Plan) -> Line:
+    """A row of ones, whose product with the right factor sums its rows."""
+    one = jnp.ones(1)
+    return Line(lambda _: plan.format.pack([one] * plan.format.group), lambda _: one, lambda: one)
+
+
+def _gemm_kernel(
+    plan: Plan,
+    a: _Signature,
+    b: _Signature,
+    finish: _Signature,
+    results: int,
+    sum_b: bool,
+    is_short: bool,
+    *refs: Ref,
+) -> None:
+    rest = iter(refs)
+    a_refs, b_refs, finish_refs, frozen_refs = _take(
+        rest, a.count, b.count, finish.count, 2 * plan.frozen
+    )
+    out_refs, sum_refs, left_refs, right_refs, exact_refs = _take(
+        rest, results, sum_b, 2, 2 * (not plan.frozen), 2
+    )
+    partial_ref, column_sums_ref, tile_ref = rest
     steps = plan.parts, plan.rows.blocks, plan.columns.blocks
     part, down, across = unravel(pl.program_id(0), steps)
-    top, left = plan.rows.start(down), plan.columns.start(across)
-    first, count = share(plan.stretches.blocks, plan.parts, part)
-    height, width, length = plan.tiles.size, plan.panels.size, plan.stretches.size
-    at_once = plan.stretches.blocks == 1
+    top, first_column = plan.rows.start(down), plan.columns.start(across)
+    first, count = share(plan.stretches.count, plan.parts, part)
+    height, width, at_once = plan.height, plan.panels.size, plan.stretches.count == 1
+    left = Left(plan, a.view(a_refs), *left_refs)
+
+    def columns_of(panel: Index) -> Any:
+        return pl.ds(first_column + plan.panels.start(panel), width)
+
+    def write(total: Array, *place: Any) -> None:
+        operands = (broadcast_load(ref, place) for ref in finish_refs)  # type: ignore[arg-type]
+        values = finish.function(total, *operands) if finish.function else total
+        for ref, value in zip(out_refs, jax.tree.leaves(values), strict=True):
+            ref[(part, *place)] = jnp.broadcast_to(value, total.shape).astype(ref.dtype)
+
+    def write_tile(row: Index, panel: Index, total: Array) -> None:
+        if is_short:
+            write(total, pl.ds(row, height), columns_of(panel))
+            return
+        tile_ref[:, :width] = total
+        loop(height)(lambda i: write(tile_ref[i, :width], row + i, columns_of(panel)))
+
+    def fetch_results(row: Index, panel: Index) -> None:
+        whole = [
+            ref for ref in finish_refs if ref is not None and ref.shape == out_refs[0].shape[1:]
+        ]
+        for ref in (*(ref.at[part] for ref in out_refs), *whole):
+            for line in range(0, width, 64 // ref.dtype.itemsize):
+                prefetch(ref, (pl.ds(row, height), columns_of(panel).start + line))
 
     @loop(count)
     def _(index: Index) -> None:
-        stretch = _Stretch(plan, top, left, first, first + count - 1, first + index)
-        start, skip = stretch.start, stretch.skip
-        if plan.packs_b:
-            pack_panels(
-                b_ref,
-                panels_ref.at[:, :length, :width],
-                lambda panel: (start, stretch.columns(panel).start),
-                transposed=plan.transpose_b,
-            )
-
-        def rows_of(panel: Index) -> Callable[[Index], Array]:
-            if plan.packs_b:
-                return lambda k: panels_ref[panel, k + skip, :width]
-            columns = stretch.columns(panel)
-            return lambda k: b_ref[start + skip + k, columns]
+        number = first + index
+        packed_refs = [ref.at[across, number] for ref in frozen_refs] or right_refs
+        right = Right(plan, b.view(b_refs), first_column, *packed_refs, *exact_refs)
+        stretch = _Stretch(plan, right, first, first + count - 1, number)
+        if plan.packs_b and not plan.frozen:
+            right.pack(number)
+        if plan.format == INT16:
+            right.forget_exact()
 
         def sum_panel(panel: Index) -> None:
-            def finish(total: Array) -> None:
-                sum_refs[0][part, stretch.columns(panel)] = total
+            def keep(total: Array) -> None:
+                sum_refs[0][part, columns_of(panel)] = total[0]
 
-            row = rows_of(panel)
-            total = fold(length - skip, lambda k, total: total + row(k), jnp.zeros(width), unroll=4)
-            stretch.accumulate(total, column_sums_ref.at[panel, :width], finish)
+            total = stretch.multiply(_ones(plan), 1, panel)
+            stretch.accumulate(total, column_sums_ref.at[panel, :, :width], keep)
 
-        def multiply(tile: Index, column: Callable[[Index], Array]) -> None:
-            @loop(plan.panels.blocks)
-            def _(panel: Index) -> None:
-                rows, columns = stretch.rows(tile), stretch.columns(panel)
-
-                def finish(total: Array) -> None:
-                    bias = None if bias_ref is None else bias_ref[columns]
-                    out_ref[part, rows, columns] = finished(total, bias, relu)
-
-                stretch.fetch_ahead(a_ref, b_ref, tile, panel)
-                for row in range(height if at_once else 0):
-                    prefetch(out_ref, (part, rows.start + row, columns.start))
-                zeros = jnp.zeros((height, width))
-                total = product(length - skip, lambda k: column(k + skip), rows_of(panel), zeros)
-                stretch.accumulate(
-                    total, partial_ref.at[0 if at_once else tile, panel, :, :width], finish
-                )
-
-        if sum_refs:
+        if sum_b:
             pl.when(down == 0)(lambda: loop(plan.panels.blocks)(sum_panel))
-        if plan.packs_a:
-            _each_packed_tile(stretch, a_ref, tiles_ref, multiply)
-            return
 
-        @loop(plan.tiles.blocks)
-        def _(tile: Index) -> None:
-            rows = stretch.rows(tile)
-            if plan.transpose_a:
-                multiply(tile, lambda k: a_ref[start + k, rows])
-            else:
-                multiply(tile, lambda k: a_ref[rows, start + k])
+        @loop(plan.groups.blocks)
+        def _(group: Index) -> None:
+            group_top = top + plan.groups.start(group)
+            if plan.packs_a:
+                left.pack(number, group_top)
 
+            @loop(plan.tiles.blocks)
+            def _(tile: Index) -> None:
+                within = plan.tiles.start(tile)
+                line, row = left.tile(number, group_top, within), group_top + within
+                kept = 0 if at_once else group * plan.tiles.blocks + tile
 
-def _each_packed_tile(
-    stretch: _Stretch, a_ref: Ref, tiles_ref: Ref, multiply: Callable[..., None]
-) -> None:
-    """Packs a transposed left operand a few tiles at a time, and multiplies each."""
-    tiles, start = stretch.plan.tiles, stretch.start
-    # Whole vectors copy faster, so each tile comes with its neighbours on one side.
-    span = min(tiles_ref.shape[-1], a_ref.shape[1])
-
-    def source(tile: Index) -> Index:
-        return minimum(stretch.rows(tile).start, a_ref.shape[1] - span)
-
-    @loop(cdiv(tiles.blocks, _PACKED_TILES))
-    def _(group: Index) -> None:
-        first = group * _PACKED_TILES
-        sources = [source(first + slot) for slot in range(min(_PACKED_TILES, tiles.blocks))]
-
-        @loop(stretch.plan.stretches.size)
-        def _(k: Index) -> None:
-            for slot, column in enumerate(sources):
-                tiles_ref[slot, k, :span] = a_ref[start + k, pl.ds(column, span)]
-
-        @loop(minimum(_PACKED_TILES, tiles.blocks - first))
-        def _(slot: Index) -> None:
-            lanes = pl.ds(stretch.rows(first + slot).start - source(first + slot), tiles.size)
-            multiply(first + slot, lambda k: tiles_ref[slot, k, lanes])
+                @loop(plan.panels.blocks)
+                def _(panel: Index) -> None:
+                    stretch.fetch_ahead(
+                        a_refs, b_refs, top, tile * plan.panels.blocks + panel, group
+                    )
+                    pl.when(at_once or number == stretch.last)(lambda: fetch_results(row, panel))
+                    stretch.accumulate(
+                        stretch.multiply(line, height, panel),
+                        partial_ref.at[kept, panel, :, :width],
+                        partial(write_tile, row, panel),
+                    )

@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Cover, Index, Ref, floats, fold, loop, steps_for
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.blocks.rows import Part
 from fnn_kernels.compiler import cpu_call, current_cpu
 
@@ -54,6 +55,6 @@ def _dots_kernel(
             down = rows.part(tile)
             out_ref[down, across] = summed_along(
                 a_ref.shape[1],
-                lambda part: a_ref[down, part][:, None] * b_ref[across, part][None],
+                lambda part: wide(a_ref[down, part])[:, None] * wide(b_ref[across, part])[None],
                 (rows.size, streams.size),
             )

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, minimum, unravel
-from fnn_kernels.linear.gemm.blocked import finished
 from fnn_kernels.linear.packed import pack
 
 
@@ -82,4 +82,9 @@ def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -
 
 def finish(y: Array, bias_ref: Ref, channels: Any, relu: bool) -> Array:
     """Adds these channels' bias, if there is one, and applies ReLU."""
-    return finished(y, None if bias_ref is None else bias_ref[channels], relu)
+    return finished(relu, y, None if bias_ref is None else bias_ref[channels])
+
+
+def finished(relu: bool, total: Array, bias: Array | None) -> Array:
+    total = total if bias is None else total + bias
+    return jnp.maximum(total, 0) if relu else total

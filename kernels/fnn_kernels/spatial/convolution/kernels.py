@@ -1,6 +1,7 @@
 """Picks the kernel for each pass of a convolution, from its shape alone."""
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,9 +9,9 @@ from jax import Array
 from fnn_kernels.blocks.loops import cdiv
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.dispatch.operation import weights_are_frozen
-from fnn_kernels.linear.gemm import gemm
+from fnn_kernels.linear.gemm import Elementwise, gemm
 from fnn_kernels.spatial.convolution import depthwise, direct, direct_gradient, scatter
-from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution.channels import Channels, finished, pack_kernel
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
@@ -50,8 +51,11 @@ def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
     return pointwise and conv.groups == 1 and min(inputs, outputs) >= _PRODUCT_CHANNELS
 
 
-def _pointwise(x: Array, kernel: Array, bias: Array | None, **options: bool) -> Array:
-    (y,) = gemm(x.reshape(-1, x.shape[3]), kernel[0, 0], bias, **options)
+def _pointwise(
+    x: Array, kernel: Array, bias: Array | None, relu: bool, transpose_b: bool = False
+) -> Array:
+    finish = Elementwise(partial(finished, relu), (bias,))
+    (y,) = gemm(x.reshape(-1, x.shape[3]), kernel[0, 0], finish, transpose_b=transpose_b)
     return y.reshape(*x.shape[:3], -1)
 
 
