@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn import layers
+from functional_nn.layers._dense import feed_forward
 
 
 class TransformerBlock(nnx.Module):
@@ -105,9 +106,12 @@ class TransformerBlock(nnx.Module):
     def feed_forward(self, x: Array) -> Array:
         """The feed-forward branch."""
         entered = self.enter(x, self.feed_forward_norm)
-        hidden = self.widen(entered)
-        y = self.narrow(hidden if self.gate is None else self.gate(entered) * hidden)
-        return self.leave(x, y, self.feed_forward_norm, self.feed_forward_scale)
+        parts = entered, self.widen, self.narrow, self.gate
+        if self.feed_forward_scale is not None:
+            y = feed_forward(*parts)
+            return self.leave(x, y, self.feed_forward_norm, self.feed_forward_scale)
+        total = feed_forward(*parts, residual=x, dropout=self.dropout)
+        return total if self.norm_first else self.feed_forward_norm(total)
 
     def enter(self, x: Array, norm: Any) -> Array:
         """What a branch takes in."""
