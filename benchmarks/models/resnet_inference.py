@@ -40,10 +40,14 @@ def torch_resnet(
         x = functional.max_pool2d(unit(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
         for block in blocks:
             shrinks = f"{block}.downsample.0.weight" in weights
-            y = unit(x, f"{block}.conv1", f"{block}.bn1", 1 + shrinks).relu_()
+            y, stride = x, 2 if shrinks and block != "layer1.0" else 1
+            last = 3 if f"{block}.conv3.weight" in weights else 2
+            for n in range(1, last):
+                y = unit(y, f"{block}.conv{n}", f"{block}.bn{n}", stride if n == last - 1 else 1)
+                y.relu_()
             if shrinks:
-                x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
-            x = unit(y, f"{block}.conv2", f"{block}.bn2", 1).add_(x).relu_()
+                x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+            x = unit(y, f"{block}.conv{last}", f"{block}.bn{last}", 1).add_(x).relu_()
         return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
     return forward

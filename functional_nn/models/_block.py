@@ -93,6 +93,12 @@ class TransformerBlock(nnx.Module):
         y, cache = self.attention.step(self.enter(x, self.attention_norm), cache, position)
         return self.feed_forward(self.leave(x, y, self.attention_norm, self.attention_scale)), cache
 
+    def first_token(self, x: Array) -> Array:
+        """``block(x)[:, :1]``, without the work for the other tokens."""
+        entered = self.enter(x, self.attention_norm)
+        y = self.attention(entered[:, :1], entered)
+        return self.feed_forward(self.leave(x[:, :1], y, self.attention_norm, self.attention_scale))
+
     def attend(self, x: Array, **options: Any) -> Array:
         """The self-attention branch."""
         y = self.attention(self.enter(x, self.attention_norm), **options)

@@ -1,7 +1,7 @@
-"""The residual network of He et al. (2016), with basic blocks."""
+"""The residual network of He et al. (2016), with basic or bottleneck blocks."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from flax import nnx
 from jax import Array
@@ -13,31 +13,58 @@ Stem = Literal["imagenet", "small", "pooled"]
 
 
 def _convolution(
-    in_features: int, out_features: int, window: int, stride: int, rngs: nnx.Rngs
+    inputs: int, outputs: int, window: int, stride: int, rngs: nnx.Rngs, groups: int = 1
 ) -> Conv2d:
     # Padded alike on both sides, as in PyTorch: at stride 2, "SAME" pads only after.
-    padding = window // 2
-    return Conv2d(
-        in_features, out_features, window, stride=stride, padding=padding, use_bias=False, rngs=rngs
-    )
+    options: dict[str, Any] = {"stride": stride, "padding": window // 2, "groups": groups}
+    return Conv2d(inputs, outputs, window, **options, use_bias=False, rngs=rngs)
 
 
-class BasicBlock(nnx.Module):
-    """Two 3x3 convolutions beside a shortcut, which is projected if the shape changes."""
+class _Block(nnx.Module):
+    """A block's shortcut, which is projected if the shape changes."""
+
+    def add_shortcut(self, in_features: int, features: int, stride: int, rngs: nnx.Rngs) -> None:
+        self.projects = stride > 1 or in_features != features
+        if self.projects:
+            self.downsample_conv = _convolution(in_features, features, 1, stride, rngs)
+            self.downsample_bn = BatchNorm(features, rngs=rngs)
+
+    def shortcut(self, x: Array) -> Array:
+        return self.downsample_bn(self.downsample_conv(x)) if self.projects else x
+
+
+class BasicBlock(_Block):
+    """Two 3x3 convolutions beside a shortcut."""
 
     def __init__(self, in_features: int, features: int, stride: int, rngs: nnx.Rngs) -> None:
         self.conv1 = _convolution(in_features, features, 3, stride, rngs)
         self.bn1 = BatchNorm(features, activation="relu", rngs=rngs)
         self.conv2 = _convolution(features, features, 3, 1, rngs)
         self.bn2 = BatchNorm(features, activation="relu", rngs=rngs)
-        self.projects = stride > 1 or in_features != features
-        if self.projects:
-            self.downsample_conv = _convolution(in_features, features, 1, stride, rngs)
-            self.downsample_bn = BatchNorm(features, rngs=rngs)
+        self.add_shortcut(in_features, features, stride, rngs)
 
     def __call__(self, x: Array) -> Array:
-        shortcut = self.downsample_bn(self.downsample_conv(x)) if self.projects else x
+        shortcut = self.shortcut(x)
         return self.bn2(self.conv2(self.bn1(self.conv1(x))), shortcut)
+
+
+class Bottleneck(_Block):
+    """A 3x3 convolution on ``inner`` channels, between two 1x1 ones, beside a shortcut."""
+
+    def __init__(
+        self, in_features: int, inner: int, features: int, stride: int, groups: int, rngs: nnx.Rngs
+    ) -> None:
+        self.conv1 = _convolution(in_features, inner, 1, 1, rngs)
+        self.bn1 = BatchNorm(inner, activation="relu", rngs=rngs)
+        self.conv2 = _convolution(inner, inner, 3, stride, rngs, groups)
+        self.bn2 = BatchNorm(inner, activation="relu", rngs=rngs)
+        self.conv3 = _convolution(inner, features, 1, 1, rngs)
+        self.bn3 = BatchNorm(features, activation="relu", rngs=rngs)
+        self.add_shortcut(in_features, features, stride, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x))))
+        return self.bn3(self.conv3(y), self.shortcut(x))
 
 
 class ResNet(nnx.Module):
@@ -47,9 +74,12 @@ class ResNet(nnx.Module):
 
     Args:
         in_features: The images' channels.
-        outputs: The number of logits or regression targets.
+        outputs: The number of logits or regression targets; None for no last layer.
         widths: Each stage's channels.
         blocks: Each stage's number of blocks.
+        bottlenecks: Each stage's inner channels, for bottleneck blocks in place of basic ones.
+        groups: The groups of a bottleneck's 3x3 convolution, as in ResNeXt.
+        stem_features: The stem's channels; by default those of the first stage.
         stem: ``"imagenet"`` shrinks the image four times, by a 7x7 convolution and max pooling.
             ``"small"`` is one 3x3 convolution, for images such as CIFAR's, and ``"pooled"``
             follows that with 2x2 max pooling, which leaves the arithmetic to wider stages.
@@ -59,30 +89,40 @@ class ResNet(nnx.Module):
     def __init__(
         self,
         in_features: int,
-        outputs: int,
+        outputs: int | None,
         *,
         widths: Sequence[int] = (64, 128, 256, 512),
         blocks: Sequence[int] = (2, 2, 2, 2),
+        bottlenecks: Sequence[int] = (),
+        groups: int = 1,
+        stem_features: int | None = None,
         stem: Stem = "imagenet",
         rngs: nnx.Rngs,
     ) -> None:
         if not widths or len(widths) != len(blocks):
             raise ValueError(f"ResNet: widths={widths} and blocks={blocks} need one entry a stage.")
+        if len(bottlenecks) not in (0, len(widths)):
+            raise ValueError(f"ResNet: bottlenecks={bottlenecks} needs one entry a stage, or none.")
         if stem not in get_args(Stem):
             raise ValueError(f"ResNet: stem={stem!r} must be one of {get_args(Stem)}.")
         self.stem = stem
-        features = widths[0]
+        features = stem_features or widths[0]
         window, stride = (7, 2) if stem == "imagenet" else (3, 1)
         self.conv1 = _convolution(in_features, features, window, stride, rngs)
         self.bn1 = BatchNorm(features, activation="relu", rngs=rngs)
-        self.stages: nnx.List[nnx.List[BasicBlock]] = nnx.List()
+        self.stages: nnx.List[nnx.List[BasicBlock | Bottleneck]] = nnx.List()
         for index, (width, count) in enumerate(zip(widths, blocks, strict=True)):
-            stage = []
+            stage: list[BasicBlock | Bottleneck] = []
             for block in range(count):
-                stage.append(BasicBlock(features, width, 2 if index and not block else 1, rngs))
+                stride = 2 if index and not block else 1
+                stage.append(
+                    Bottleneck(features, bottlenecks[index], width, stride, groups, rngs)
+                    if bottlenecks
+                    else BasicBlock(features, width, stride, rngs)
+                )
                 features = width
             self.stages.append(nnx.List(stage))
-        self.fc = Dense(features, outputs, rngs=rngs)
+        self.fc = Dense(features, outputs, rngs=rngs) if outputs is not None else None
 
     def features(self, x: Array) -> Array:
         """What the last layer sees: ``[batch, widths[-1]]``."""
@@ -97,4 +137,5 @@ class ResNet(nnx.Module):
         return ops.global_avg_pool(x)
 
     def __call__(self, x: Array) -> Array:
-        return self.fc(self.features(x))
+        features = self.features(x)
+        return features if self.fc is None else self.fc(features)

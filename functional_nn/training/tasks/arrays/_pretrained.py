@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from functional_nn.models._pretrained import RESNET18, load_resnet_body
+from functional_nn.models.pretrained._load import RESNET18, load_body
 from functional_nn.training.tasks.arrays._networks import ResNetConfig
 
 
@@ -17,4 +17,4 @@ class PretrainedResNetConfig(ResNetConfig, frozen=True, tag="pretrained_resnet")
         return ResNetConfig(self.widths, self.blocks, self.stem).build(task, rngs)
 
     def start(self, model: Any) -> None:
-        load_resnet_body(model, self.source)
+        load_body(model, self.source)

@@ -1,0 +1,1 @@
+"""Networks from published checkpoints: their files, their tensors' names and their inputs."""
