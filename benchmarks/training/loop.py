@@ -14,6 +14,7 @@ import jax
 
 from benchmarks.timing import race
 from functional_nn import data, training
+from functional_nn.training.engine._additions import Additions
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import initial_model
 from functional_nn.training.engine._loop import Loop
@@ -41,7 +42,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         weights, display = to_host(flat.arrays(model)), Display(quiet=True)
         loop = Loop(
-            config, task, splits, flat, weights, Path(folder), Devices(), display, Progress(0)
+            config,
+            task,
+            splits,
+            flat,
+            weights,
+            Path(folder),
+            Devices(),
+            display,
+            Progress(0),
+            Additions(),
         )
         stepper = loop._stepper
 

@@ -1,21 +1,16 @@
 """One function a command. Each docstring is its help, and each imports what it needs."""
 
 import json
-import sys
 import typing
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import islice
-from os.path import isfile
 from pathlib import Path
 
 from functional_nn._shipped import shipped_configs
 from functional_nn.cli._process import limit_cores
 
 Command = Callable[[Namespace], None]
-
-_LINES_A_WRITE = 4096  # Standard output may be unbuffered.
 
 
 def train(options: Namespace) -> None:
@@ -45,39 +40,19 @@ def evaluate(options: Namespace) -> None:
 
     with kept_programs(str(options.model)), training.Display(stderr=True) as display:
         display.stage("Reading the data")
-        metrics = training.load(options.model).evaluate(*options.inputs)
+        metrics = training.load(options.model).evaluate(
+            *options.inputs, precision=options.precision
+        )
     print(json.dumps(metrics, indent=2))
 
 
 def predict(options: Namespace) -> None:
     """Print a trained model's predictions, one a line."""
+    from functional_nn.cli._predict import predict
     from functional_nn.cli._programs import kept_programs
 
     with kept_programs(str(options.model)):
-        _predict(options)
-
-
-def _predict(options: Namespace) -> None:
-    from functional_nn import training
-
-    run = _open(options)
-    known = typing.get_type_hints(run.task.predict, include_extras=True)
-    known = {name: known[name] for name in run.task.predict.__kwdefaults__ or ()}
-    settings = {}
-    for key, text in map(training.split_setting, options.set):
-        if key not in known:
-            raise ValueError(f"--set {key}: this run's options are: {', '.join(known) or 'none'}.")
-        settings[key] = training.parse_setting(key, text, known[key])
-    lines = run.task.format_probabilities if options.probabilities else run.task.format
-    # To a task on text, a string is the text itself.
-    inputs = [Path(given) if isfile(given) else given for given in options.inputs]
-    with training.Display(stderr=True) as display:
-        display.stage("Predicting")
-        predictions = run.predict(*inputs, **settings)
-    remaining = iter(lines(predictions))
-    while block := list(islice(remaining, _LINES_A_WRITE)):
-        sys.stdout.write("\n".join(block) + "\n")
-    sys.stdout.flush()
+        predict(_open(options), options)
 
 
 def summary(options: Namespace) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from functional_nn._wording import in_command
 from functional_nn.cli import _commands as commands
 from functional_nn.cli._errors import EXPECTED_ERRORS, describe_error
 from functional_nn.cli._process import tune_process
@@ -73,10 +74,21 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "--set", metavar="KEY=VALUE", action="append", default=[], help="an option of the task"
     )
-
     predict.add_argument(
         "--probabilities", action="store_true", help="print every class's, under a header"
     )
+    predict.add_argument(
+        "--keep", metavar="COLUMN", action="append", default=[], help="copy a column of the input"
+    )
+    predict.add_argument("--out", metavar="FILE", type=Path, help="write .csv, .tsv or .parquet")
+    predict.add_argument("--embed", action="store_true", help="give each example's vector instead")
+    for subparser in (evaluate, predict):
+        subparser.add_argument(
+            "--precision",
+            choices=("float32", "bfloat16", "int8"),
+            default="float32",
+            help="of the products; the narrower ones are faster",
+        )
 
     command_on_model(commands.summary)
 
@@ -84,7 +96,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     export.add_argument(
         "file", metavar="FILE", type=Path, help="KANN if it ends in .kan or .zst, else StableHLO"
     )
-    export.add_argument("--overwrite", action="store_true", help="replace a file that exists")
+    for subparser in (predict, export):
+        subparser.add_argument(
+            "--overwrite", action="store_true", help="replace a file that exists"
+        )
 
     command(commands.configs).add_argument(
         "name", metavar="NAME", nargs="?", help="a config to print, with every default"
@@ -114,6 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     tune_process()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For a config that names the user's own module.
+    wording = in_command.set(True)
     try:
         options.command(options)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
@@ -123,4 +139,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"fnn: {describe_error(error)}", file=sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        in_command.reset(wording)
     return 0

@@ -13,11 +13,13 @@ from functional_nn.training.config._config_file import (
     read_config,
     split_setting,
 )
+from functional_nn.training.engine._additions import Evaluation
 from functional_nn.training.reports._display import Display
 
 __all__ = [
     "Config",
     "Display",
+    "Evaluation",
     "Run",
     "config_text",
     "export",

@@ -8,6 +8,7 @@ import jax
 from fnn_kernels.files import write_atomically
 
 from functional_nn import kann
+from functional_nn._wording import exists
 from functional_nn.kann._files import side_files
 from functional_nn.training._run import Run
 
@@ -35,7 +36,7 @@ def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, 
     beside: dict[str, Any] = {name: f"{path}.{name}" for name in parts}
     for file in (path, *map(Path, beside.values())):
         if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
+            raise exists(file)
     if is_kann:
         description = _write_kann(run, path, beside)
     else:

@@ -2,11 +2,15 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import jax
+import msgspec
+import pyarrow as pa
 from flax import nnx
 
 from functional_nn._progress import start_stage
@@ -15,8 +19,9 @@ from functional_nn.training.config._config import Config
 from functional_nn.training.config._config_file import read_config
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import abstract_model
-from functional_nn.training.engine._step import Evaluator
+from functional_nn.training.engine._step import Evaluator, measure_batch
 from functional_nn.training.reports._display import describe_metrics
+from functional_nn.training.reports._tables import joined
 from functional_nn.training.storage._folder import CHECKPOINT, CONFIG, RESULT, TASK, WEIGHTS
 from functional_nn.training.storage._saved import (
     check_fit,
@@ -24,8 +29,9 @@ from functional_nn.training.storage._saved import (
     decode_checkpoint,
     decode_task,
 )
-from functional_nn.training.tasks._flat import FlatModel, to_host
-from functional_nn.training.tasks._task import Task
+from functional_nn.training.tasks._flat import FlatModel, Precision, jit_model, predicting_in
+from functional_nn.training.tasks._task import Embedded, Task
+from functional_nn.training.tasks.given._tasks import Criteria, Criterion
 
 
 @dataclass(frozen=True)
@@ -46,11 +52,41 @@ class Run:
     folder: Path | None
     result: dict[str, Any]
 
-    def predict(self, *inputs: Any, **options: Any) -> Any:
-        """Predictions for files or arrays, with the preprocessing that the run learnt."""
-        return self.task.predict(self.model, *inputs, **options)
+    def predict(self, *inputs: Any, precision: Precision = "float32", **options: Any) -> Any:
+        """Predictions for files or arrays, with the preprocessing that the run learnt.
 
-    def evaluate(self, *inputs: Any) -> dict[str, float]:
+        A ``precision`` of ``"bfloat16"`` or ``"int8"`` is faster, and less exact.
+        """
+        with predicting_in(precision):
+            return self.task.predict(self.model, *inputs, **options)
+
+    def embed(self, *inputs: Any, precision: Precision = "float32") -> Embedded:
+        """The vector that the model makes of each example, before its last layer."""
+        with predicting_in(precision):
+            return self.task.embed(self.model, *inputs)
+
+    def tabulate(
+        self, *inputs: Any, keep: Sequence[str] = (), embed: bool = False, **options: Any
+    ) -> pa.Table:
+        """:meth:`predict` or :meth:`embed` as an Arrow table, after the columns to ``keep``."""
+        inputs, kept = self.keep_columns(inputs, keep)
+        if embed:
+            return joined(kept, self.embed(*inputs, **options).columns())
+        return joined(kept, self.task.tabulate(self.predict(*inputs, **options)))
+
+    def keep_columns(
+        self, inputs: Sequence[Any], names: Sequence[str]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """``inputs`` as they are to be predicted on, and these columns of them, row for row."""
+        if not names or not inputs:
+            return tuple(inputs), {}
+        tables, kept = tuple(map(self.task.open_table, inputs)), {}
+        for name in [names] if isinstance(names, str) else names:
+            parts = [pa.table({name: table.column(table.name_of(name))}) for table in tables]
+            kept[name] = pa.concat_tables(parts, promote_options="permissive")[name]
+        return tables, kept
+
+    def evaluate(self, *inputs: Any, precision: Precision = "float32") -> dict[str, float]:
         """Metrics on labelled files, a data frame or ``x, y``; by default, the run's test split."""
         if inputs:
             source = self.task.read(*(Path(x) if isinstance(x, str) else x for x in inputs))
@@ -58,13 +94,14 @@ class Run:
             source = self._held_out()
         if not len(source):
             raise ValueError("There are no examples to evaluate. Give a file that has some.")
-        flat, devices, settings = FlatModel(self.model), Devices(local=True), self.config.train
-        evaluate = Evaluator(
-            flat, self.task, settings.eval_batch_size or settings.batch_size, devices
-        )
-        weights = to_host(flat.arrays(self.model))
-        metrics, predictions = evaluate(weights, source, start_stage("Evaluating"))
-        return metrics | self.task.report(self.model, source, predictions, None)
+        devices, settings = Devices(alone=True), self.config.train
+        evaluate = Evaluator(self.task, settings.eval_batch_size or settings.batch_size, devices)
+        with predicting_in(precision):
+            # Unlike a partial, a method equals the last one, and so finds its program.
+            measure = jit_model(MethodType(measure_batch, self.task), self.model)
+            advance = start_stage("Evaluating")
+            metrics, predictions = evaluate(lambda batch, _: measure(batch), source, advance)
+            return metrics | self.task.report(self.model, source, predictions, None)
 
     def summary(self) -> str:
         """The task, each layer's parameters, and the results."""
@@ -91,9 +128,8 @@ class Run:
         for split in ("validation", "test"):
             if split in self.result:
                 lines.append(f"{split}: {describe_metrics(self.result[split])}")
-        if "baseline" in "".join(
-            last := self.result.get("test", self.result.get("validation", {}))
-        ):
+        last = self.result.get("test") or self.result.get("validation", {})
+        if any(name.startswith("baseline/") for name in last):
             lines += self.task.verdict(last)
         return "\n".join(lines)
 
@@ -111,13 +147,21 @@ class Run:
         return splits.test if len(splits.test) else splits.validation
 
 
-def load(folder: str | Path, model: nnx.Module | None = None) -> Run:
+def load(
+    folder: str | Path,
+    model: nnx.Module | None = None,
+    *,
+    loss: Criterion | None = None,
+    metrics: Mapping[str, Criterion] | None = None,
+) -> Run:
     """Opens a saved run.
 
     Args:
         folder: The run's folder.
         model: A module of the run's architecture, which is left as it is. Only a run from
             :func:`fit` needs one.
+        loss: For ``evaluate``, the loss that :func:`fit` was given, since a run holds no code.
+        metrics: Likewise, its metrics.
     """
     folder = Path(folder)
     for name in (CONFIG, TASK, WEIGHTS):
@@ -125,6 +169,10 @@ def load(folder: str | Path, model: nnx.Module | None = None) -> Run:
             raise FileNotFoundError(f"{folder} is not the folder of a trained run: no {name}.")
     config = read_config(folder / CONFIG)
     task = decode_task(lambda name: (folder / name).read_bytes(), folder)
+    if loss or metrics:
+        if "criteria" not in task.unsaved:
+            raise ValueError(f"The run in {folder} had no loss or metrics of your own.")
+        task = msgspec.structs.replace(task, criteria=Criteria(loss, metrics or {}))
     if model is None:
         if config.model is None:
             raise ValueError(

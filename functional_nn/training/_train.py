@@ -1,8 +1,9 @@
 """A whole run, from a config or from arrays, to a folder of results."""
 
+import inspect
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from flax import nnx
 from fnn_kernels.files import write_atomically
 
+from functional_nn._extras import import_extra
+from functional_nn._wording import advise
 from functional_nn.data import Splits, same_data
 from functional_nn.training._run import Run
 from functional_nn.training.config._config import Config
@@ -22,6 +25,7 @@ from functional_nn.training.config._config_file import (
     find_config,
     read_config,
 )
+from functional_nn.training.engine._additions import Additions
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import initial_model
 from functional_nn.training.engine._loop import Loop
@@ -34,17 +38,20 @@ from functional_nn.training.storage._saved import (
     decode_task,
     encode_task,
 )
-from functional_nn.training.tasks._flat import FlatModel, to_host
+from functional_nn.training.tasks._flat import Arrays, FlatModel, to_host
 from functional_nn.training.tasks._task import Task
 
 # What a resumed run may set anew. Data may move, since the checkpoint has its checksum.
-_CHANGEABLE = ("threads", ".epochs", ".steps", ".patience", ".checkpoint_seconds", "path")
+_CHANGEABLE = ("threads", ".epochs", ".steps", ".patience", "_seconds", ".tensorboard", "path")
 
 
 def train(
     config: str | Path,
     overrides: Overrides = (),
     *,
+    data: Any = None,
+    validation: Any = None,
+    test: Any = None,
     out: str | Path | None = None,
     resume: bool = False,
     quiet: bool = False,
@@ -54,15 +61,26 @@ def train(
     Args:
         config: A TOML file, a shipped config's name, or the folder of a run.
         overrides: ``"train.epochs=3"`` strings, or a ``{"train.epochs": 3}`` mapping.
+        data: A table to train on in place of ``data.path``: a pandas, Polars or Arrow frame, or a
+            dict of columns.
+        validation: Likewise, in place of ``data.validation_path``.
+        test: Likewise, in place of ``data.test_path``.
         out: A new or empty folder. By default, the next free ``runs/NAME``.
         resume: Whether to continue the run in ``out``.
         quiet: Whether to print nothing.
     """
     folder = Path(out) if out else _choose_folder(config, resume=resume)
     settings = read_config(config, overrides)
-    data, section, seed = settings.data, settings.model, settings.seed
-    if data is None or section is None:
-        raise ValueError(f"The config has no [{'data' if data is None else 'model'}] section.")
+    source, section, seed = settings.data, settings.model, settings.seed
+    if source is None or section is None:
+        raise ValueError(f"The config has no [{'data' if source is None else 'model'}] section.")
+    frames = {"train": data, "validation": validation, "test": test}
+    frames = {split: frame for split, frame in frames.items() if frame is not None}
+    if frames and "frames" not in inspect.signature(source.prepare).parameters:
+        raise ValueError(f"data.kind = {source.__struct_config__.tag!r} reads files, not frames.")
+
+    def prepare(saved: Task | None) -> tuple[Task, Splits]:
+        return section.prepare(source, seed, saved, **({"frames": frames} if frames else {}))
 
     def build(task: Task, resumed: bool) -> nnx.Module:
         if resumed:
@@ -71,9 +89,7 @@ def train(
         section.start(model)
         return model
 
-    return run_training(
-        settings, lambda saved: section.prepare(data, seed, saved), build, folder, resume, quiet
-    )
+    return run_training(settings, prepare, build, folder, resume, quiet, Additions())
 
 
 def _choose_folder(config: str | Path, *, resume: bool) -> Path:
@@ -93,8 +109,7 @@ def run_training(
     folder: Path,
     resume: bool,
     quiet: bool,
-    *,
-    pictures: bool = True,
+    additions: Additions,
 ) -> Run:
     """Trains, evaluates and reports, in ``folder``.
 
@@ -102,6 +117,8 @@ def run_training(
     whether a checkpoint will replace the weights.
     """
     started, devices = time.monotonic(), Devices()
+    if config.train.tensorboard:
+        import_extra("tensorboardX", "tensorboard")  # Missed now, before a folder is made.
 
     def saved(name: str) -> bytes:
         present = resume and devices.writes and (folder / name).exists()
@@ -124,27 +141,19 @@ def run_training(
         frozen = config.model.frozen(model) if config.model else ()
         flat = FlatModel(model, [*frozen, *config.train.freeze])
         weights = to_host(flat.arrays(model))
-        parameters = sum(weights[name].size for name in flat.parameter_names)
-        learning = sum(weights[name].size for name in flat.learning_names)
-        examples = {name: len(source) for name, source in splits._asdict().items()}
-        display.say(
-            f"{task.describe()}: {', '.join(f'{n:,} {name}' for name, n in examples.items())} "
-            f"examples; {parameters:,} parameters; {devices.count} x {jax.default_backend()}"
-        )
-        if learning < parameters:
-            display.say(f"  frozen: all but {learning:,} parameters")
-        for line in task.details():
-            display.say(f"  {line}")
-        if flat.has_batch_statistics and config.train.batch_size % devices.count:
-            display.say(
-                f"With batch norm, {devices.count} devices are no faster than one unless "
-                f"train.batch_size is a multiple of {devices.count}."
-            )
+        sizes = {
+            "parameters": sum(weights[name].size for name in flat.parameter_names),
+            "examples": {name: source.examples for name, source in splits._asdict().items()},
+        }
+        for line in _introduction(config, task, flat, weights, sizes, devices):
+            display.say(line)
         arrays, progress = _starting_point(checkpoint, splits, folder)
         if flat.frozen_names:
             present = {name: arrays.get(f"weights/{name}", x) for name, x in weights.items()}
             splits = task.precompute(flat.model(jax.device_put(present)), splits)
-        loop = Loop(config, task, splits, flat, weights, folder, devices, display, progress)
+        loop = Loop(
+            config, task, splits, flat, weights, folder, devices, display, progress, additions
+        )
         if checkpoint:
             loop.restore(arrays)
         del checkpoint, arrays
@@ -161,7 +170,7 @@ def run_training(
 
         result: dict[str, Any] = {}
         placed = dict(zip(weights, devices.replicate(list(weights.values())), strict=True))
-        held_out = [name for name in ("validation", "test") if examples[name]]
+        held_out = [name for name in ("validation", "test") if len(getattr(splits, name))]
         for name in held_out:
             display.stage(f"Evaluating on the {name} split", measured=True)
             source = getattr(splits, name)
@@ -173,20 +182,19 @@ def run_training(
             if name == held_out[-1] and devices.writes:
                 display.stage("Writing the report")
                 result[name] |= task.report(
-                    model, source, predictions, folder if pictures else None
+                    model, source, predictions, folder if additions.pictures else None
                 )
         kept_best = config.train.keep_best and progress.best_score is not None
         result |= {
             "devices": devices.count,
             "processes": devices.processes,
-            "parameters": parameters,
-            "examples": examples,
+            **sizes,
             "steps": progress.step,
             "kept_step": progress.best_step if kept_best else progress.step,
             "train_seconds": round(progress.seconds, 3),
         }
         if devices.writes:
-            if pictures:
+            if additions.pictures:
                 draw_curves(progress.history, loop.monitor, folder / "curves.png")
             if task != loop.task:
                 _write_task(task, folder)
@@ -199,6 +207,30 @@ def run_training(
         if config.model:
             display.say(f"Saved in {folder}")
     return Run(config, task, model, folder, result)
+
+
+def _introduction(
+    config: Config,
+    task: Task,
+    flat: FlatModel,
+    weights: Arrays,
+    sizes: dict[str, Any],
+    devices: Devices,
+) -> Iterator[str]:
+    counts = (f"{'streamed' if n is None else f'{n:,}'} {k}" for k, n in sizes["examples"].items())
+    yield (
+        f"{task.describe()}: {', '.join(counts)} examples; {sizes['parameters']:,} parameters; "
+        f"{devices.count} x {jax.default_backend()}"
+    )
+    if flat.frozen_names:
+        learning = sum(weights[name].size for name in flat.learning_names)
+        yield f"  frozen: all but {learning:,} parameters"
+    yield from (f"  {line}" for line in task.details())
+    if flat.has_batch_statistics and config.train.batch_size % devices.count:
+        yield (
+            f"With batch norm, {devices.count} devices are no faster than one unless "
+            f"train.batch_size is a multiple of {devices.count}."
+        )
 
 
 def _starting_point(
@@ -224,8 +256,9 @@ def _check_same_run(before: Config, now: Config, folder: Path, display: Display)
     for key in sorted(changed, key=lambda key: key.endswith(_CHANGEABLE)):
         difference = f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
         if not key.endswith(_CHANGEABLE):
-            raise ValueError(
-                f"Cannot resume {folder}: {difference}. "
-                f"To continue with its own settings: fnn train {folder} --resume"
+            same = advise(
+                python="Give the settings that it started with.",
+                command=f"To continue with its own settings: fnn train {folder} --resume",
             )
+            raise ValueError(f"Cannot resume {folder}: {difference}. {same}")
         display.say(difference)

@@ -37,7 +37,7 @@ def test_an_image_classifier(tmp_path):
     training.export(run, tmp_path / "model.kan")
     got = kann.load(tmp_path / "model.kan")(x.transpose(0, 3, 1, 2))
     np.testing.assert_allclose(got, want, atol=1e-5)
-    with pytest.raises(FileExistsError, match="--overwrite"):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
         training.export(run, tmp_path / "model.kan")
     with pytest.raises(ValueError, match=r"Cannot write \.onnx"):
         training.export(run, tmp_path / "model.onnx")

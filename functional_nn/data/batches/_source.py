@@ -2,6 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,21 @@ class Source(ABC):
     def rows_per_batch(self, bucket: int, batch_size: int) -> int:
         """How many examples a batch from ``bucket`` holds, given ``train.batch_size``."""
         return batch_size
+
+    @property
+    def examples(self) -> int | None:
+        """How many examples there are to speak of, if that is known."""
+        return len(self)
+
+    def count_batches(self, batch_size: int) -> int:
+        """How many :meth:`batches` gives."""
+        return len(plan_epoch(self, batch_size))
+
+    def batches(
+        self, batch_size: int, rng: np.random.Generator | None = None, epoch: int = 0
+    ) -> Iterator[tuple["Source", "Slot"]]:
+        """An epoch, shuffled by ``rng``: each batch's place, and the source to load it from."""
+        return ((self, slot) for slot in plan_epoch(self, batch_size, rng))
 
     def checksum(self, start: int) -> int:
         """The CRC of every example, continued from ``start``."""

@@ -3,12 +3,12 @@
 import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 from itertools import repeat
-from types import ModuleType
 from typing import Self
 
 import numpy as np
+
+from functional_nn._extras import import_extra
 
 # The target at a position that has none, such as padding.
 NO_LABEL = -1
@@ -45,14 +45,16 @@ class Subwords:
 
     def __init__(self, model: bytes) -> None:
         self.model = model
-        self._processor = import_extra("sentencepiece").SentencePieceProcessor(model_proto=model)
+        self._processor = import_extra("sentencepiece", "translate").SentencePieceProcessor(
+            model_proto=model
+        )
 
     @classmethod
     def learn(cls, sentences: Sequence[str], size: int) -> Self:
         """Learn ``size`` pieces, or fewer if the text has no more."""
         model = io.BytesIO()
         try:
-            import_extra("sentencepiece").SentencePieceTrainer.train(
+            import_extra("sentencepiece", "translate").SentencePieceTrainer.train(
                 sentence_iterator=iter(sentences),
                 model_writer=model,
                 model_type="bpe",
@@ -86,13 +88,3 @@ class Subwords:
     def decode(self, pieces: np.ndarray) -> str:
         """The sentence that ``pieces`` spell. ``PAD``, ``START`` and ``END`` spell nothing."""
         return self._processor.decode(pieces.tolist())
-
-
-def import_extra(name: str) -> ModuleType:
-    """A package that only translation needs."""
-    try:
-        return import_module(name)
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            "Translation needs the translate extra: pip install sentencepiece sacrebleu"
-        ) from None

@@ -35,6 +35,7 @@ class TrainConfig(Section, frozen=True):
     patience: NonNegative = 0
     average: Fraction = 0.0
     precision: Literal["float32", "bfloat16"] = "float32"
+    tensorboard: bool = False
     freeze: tuple[str, ...] = ()
     checkpoint_seconds: Annotated[float, msgspec.Meta(ge=0)] = 60.0
 

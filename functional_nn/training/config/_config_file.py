@@ -1,6 +1,8 @@
 """Configs as TOML: finding, overriding, checking and writing them."""
 
 import difflib
+import reprlib
+import shlex
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
@@ -8,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from functional_nn._shipped import shipped_configs
+from functional_nn._wording import advise
 from functional_nn.data import ARRAY_SUFFIXES, read_text
 from functional_nn.training.config._config import Config
 from functional_nn.training.config._registry import DATA, MODELS
@@ -29,11 +33,11 @@ def find_config(name: str | Path) -> Path:
         if candidate and candidate.is_file():
             return candidate
     if path.is_dir():
-        raise FileNotFoundError(
-            f"{name} holds no run. To train on images in it: fnn train images_cnn data.path={name}"
-        )
+        command = _how_to_train("images_cnn", name)
+        raise FileNotFoundError(f"{name} holds no run. To train on images in it: {command}")
     close = difflib.get_close_matches(str(name), shipped, 1)
-    advice = f"Did you mean {close[0]}?" if close else "`fnn configs` lists those."
+    lister = advise(python="training.shipped_configs()", command="`fnn configs`")
+    advice = f"Did you mean {close[0]}?" if close else f"{lister} lists those."
     raise FileNotFoundError(f"{name} is neither a file nor a shipped config. {advice}")
 
 
@@ -47,7 +51,7 @@ def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
         path = find_config(name)
         if path.suffix.lower() in (".csv", ".tsv", ".parquet", *ARRAY_SUFFIXES):
             raise ValueError(
-                f"{name} is data, not a config. Try: fnn train table_mlp data.path={name}"
+                f"{name} is data, not a config. Try: {_how_to_train('table_mlp', name)}"
             )
         try:
             settings = _flatten(tomllib.loads(read_text(path)))
@@ -68,7 +72,7 @@ def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
     for key, value in settings.items():
         if key not in types:
             raise ValueError(f"Unknown key {key}. Did you mean {_nearest(key, types)}?")
-        convert = parse_setting if typed and key in changes else _convert
+        convert = parse_setting if typed and key in changes else convert_setting
         value = convert(key, value, types[key])
         *parents, last = key.split(".")
         table = tables
@@ -112,10 +116,17 @@ def parse_setting(key: str, text: str, annotation: Any) -> Any:
     errors = []
     for reading in readings:
         try:
-            return _convert(key, reading, annotation)
+            return convert_setting(key, reading, annotation)
         except ValueError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _how_to_train(config: str, path: str | Path) -> str:
+    return advise(
+        python=f"training.train({config!r}, {{'data.path': {str(path)!r}}})",
+        command=f"fnn train {config} data.path={shlex.quote(str(path))}",
+    )
 
 
 def _tables(config: Config) -> dict[str, Any]:
@@ -150,7 +161,7 @@ def _key_types(settings: Mapping[str, Any]) -> dict[str, Any]:
                 continue
             if f"{name}.kind" not in settings:
                 raise ValueError(f"{name}.kind is missing. Choose from {', '.join(_KINDS[name])}.")
-            kind = _convert(f"{name}.kind", settings[f"{name}.kind"], types[f"{name}.kind"])
+            kind = convert_setting(f"{name}.kind", settings[f"{name}.kind"], types[f"{name}.kind"])
             section = _KINDS[name][kind]
         elif not isinstance(field.default, msgspec.Struct):
             types[name] = section
@@ -163,7 +174,9 @@ def _key_types(settings: Mapping[str, Any]) -> dict[str, Any]:
     return types
 
 
-def _convert(key: str, value: Any, annotation: Any) -> Any:
+def convert_setting(key: str, value: Any, annotation: Any) -> Any:
+    """A Python value as that type, or an error that names the key."""
+    value = value.item() if isinstance(value, np.generic) else value
     is_optional = typing.get_args(annotation)[1:] == (type(None),)
     required = typing.get_args(annotation)[0] if is_optional else annotation
     if typing.get_origin(required) is typing.Literal:
@@ -175,14 +188,16 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
         return msgspec.convert(value, annotation, dec_hook=_to_path)
     except msgspec.ValidationError as error:
         problem = str(error).split(" - at ")[0].replace(" | null", "").replace("`", "")
-        raise ValueError(f"{key} = {value!r}: {problem[0].lower()}{problem[1:]}.") from error
+        raise ValueError(
+            f"{key} = {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}."
+        ) from error
 
 
 def _to_path(annotation: type, value: Any) -> Path | None:
     if value is None:
         return None
     if not isinstance(value, str | Path):
-        raise TypeError(f"Expected a path, got {type(value).__name__}")
+        raise TypeError(f"Expected a path, got {type(value).__name__}; a frame goes in data=")
     return Path(value).expanduser().absolute()
 
 

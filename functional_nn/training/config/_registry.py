@@ -9,6 +9,7 @@ from functional_nn.training.tasks.arrays import (
     _supervised,
     _table_data,
 )
+from functional_nn.training.tasks.given import _positions, _tasks
 from functional_nn.training.tasks.kann import _kann
 from functional_nn.training.tasks.sequences import _text, _translation, _trees
 
@@ -45,4 +46,7 @@ TASKS: list[type[Task]] = [
     _trees.TreeLabelling,
     _translation.Translation,
     _kann.KannTask,
+    _tasks.OwnLoss,
+    _tasks.GivenWithHead,
+    _positions.PositionClasses,
 ]

@@ -14,14 +14,14 @@ from functional_nn.data import Slot, Source
 
 
 class Devices:
-    """The devices of every process in the run, or with ``local`` only this process's."""
+    """The devices of every process in the run, or with ``alone`` just one of this process's."""
 
-    def __init__(self, *, local: bool = False) -> None:
-        devices = jax.local_devices() if local else jax.devices()
+    def __init__(self, *, alone: bool = False) -> None:
+        devices = jax.local_devices()[:1] if alone else jax.devices()
         devices = sorted(devices, key=lambda device: device.process_index)
         self.count = len(devices)
-        self.processes = 1 if local else jax.process_count()
-        self.writes = local or jax.process_index() == 0
+        self.processes = 1 if alone else jax.process_count()
+        self.writes = alone or jax.process_index() == 0
         self._own = [i for i, device in enumerate(devices) if device in jax.local_devices()]
         mesh = Mesh(np.array(devices), ("batch",))
         self._everywhere = NamedSharding(mesh, PartitionSpec())
@@ -41,12 +41,12 @@ class Devices:
             return slot.load(source)
         share = -(-slot.size // self.count)
         positions = np.arange(self._own[0] * share, (self._own[-1] + 1) * share)
-        return {
-            name: jax.make_array_from_process_local_data(
-                self._by_row, rows, (share * self.count, *rows.shape[1:])
-            )
-            for name, rows in slot.load(source, positions).items()
-        }
+
+        def spread(rows: np.ndarray) -> jax.Array:
+            shape = (share * self.count, *rows.shape[1:])
+            return jax.make_array_from_process_local_data(self._by_row, rows, shape)
+
+        return jax.tree.map(spread, slot.load(source, positions))
 
     def jit(
         self, function: Callable[[Any, Any], Any], *, donate: bool = False, mixes_rows: bool = False
@@ -60,7 +60,7 @@ class Devices:
         def call(state: Any, batch: dict[str, Any], size: int) -> Any:
             if mixes_rows and size % self.count:
                 batch = jax.lax.with_sharding_constraint(batch, self._everywhere)
-                batch = {name: rows[:size] for name, rows in batch.items()}
+                batch = jax.tree.map(lambda rows: rows[:size], batch)
                 batch = jax.lax.with_sharding_constraint(batch, self._everywhere)
             return function(state, batch)
 

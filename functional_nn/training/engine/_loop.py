@@ -5,20 +5,32 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from fnn_kernels.files import write_atomically
 
-from functional_nn.data import Slot, Splits, plan_epoch
+from functional_nn.data import Slot, Source, Splits
 from functional_nn.training.config._config import Config
+from functional_nn.training.engine._additions import Additions, Evaluation
 from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._step import Evaluator, Stepper, accumulate, means
+from functional_nn.training.engine._tensorboard import tensorboard
 from functional_nn.training.reports._display import Display, describe_metrics
-from functional_nn.training.storage._folder import CHECKPOINT, METRICS, WEIGHTS
+from functional_nn.training.storage._folder import (
+    CHECKPOINT,
+    METRICS,
+    TENSORBOARD,
+    WEIGHTS,
+    resuming,
+)
 from functional_nn.training.storage._saved import (
     Progress,
     check_fit,
@@ -46,18 +58,29 @@ class Loop:
         devices: Devices,
         display: Display,
         progress: Progress,
+        additions: Additions,
     ) -> None:
         self._settings, self._seed = config.train, config.seed
         self.task, self._splits, self._folder = task, splits, folder
         self._devices, self._display = devices, display
         self.monitor = config.train.monitor or task.monitor
         batch_size = config.train.batch_size
-        self._epoch_steps = len(plan_epoch(splits.train, batch_size))
+        self._epoch_steps = splits.train.count_batches(batch_size)
         self._steps = config.train.epochs * self._epoch_steps
         self._steps = min(self._steps, config.train.steps or self._steps)
-        optimizer = config.optimizer.build(self._steps)
-        self._stepper = Stepper(flat, weights, task, optimizer, config.train, devices)
-        self.evaluate = Evaluator(flat, task, config.train.eval_batch_size or batch_size, devices)
+        optimizer = additions.optimizer or config.optimizer.build
+        self._stepper = Stepper(
+            flat,
+            weights,
+            task,
+            optimizer(self._steps) if callable(optimizer) else optimizer,
+            config.train,
+            devices,
+            any_optimizer=additions.optimizer is not None,
+        )
+        self._evaluator = Evaluator(task, config.train.eval_batch_size or batch_size, devices)
+        self._flat, self._measure = flat, self._evaluator.compile(flat)
+        self._callbacks, self._stopped = list(additions.callbacks), False
         self.progress = progress
         self._best: dict[str, np.ndarray] = {}
         self._never_finite = _non_finite(self._stepper.snapshot())  # Such as a mask of -inf.
@@ -75,14 +98,23 @@ class Loop:
         self._stepper.restore(arrays)
         self._display.say(f"Resuming after step {self.progress.step} of {self._steps}")
 
+    def evaluate(
+        self, weights: Arrays, source: Source, on_batch: Callable[[float], None] | None = None
+    ) -> tuple[dict[str, float], Any]:
+        """The metrics and predictions of these weights, which are on the devices."""
+        return self._evaluator(partial(self._measure, weights), source, on_batch)
+
     def run(self) -> dict[str, np.ndarray]:
         """Trains to the end, and returns the weights to keep."""
         progress, settings = self.progress, self._settings
         self._write_metrics()  # Drops any lines from after the checkpoint.
         self._display.stage("Training", measured=True)
-        with _deferred_interrupt() as interrupted:
-            for slot in self._remaining_slots():
-                sums = self._stepper.step(self._splits.train, slot)
+        with _deferred_interrupt() as interrupted, ExitStack() as logs:
+            if settings.tensorboard and self._devices.writes:
+                board = tensorboard(self._folder / TENSORBOARD, progress.step)
+                self._callbacks.insert(0, logs.enter_context(board))
+            for source, slot in self._remaining_batches():
+                sums = self._stepper.step(source, slot)
                 # Reading one step behind lets the next batch load while this one computes.
                 self._read_metrics()
                 self._unread = sums
@@ -96,24 +128,24 @@ class Loop:
                 if settings.patience and progress.evaluations_since_best >= settings.patience:
                     self._display.say(f"Stopping early: no better since step {progress.best_step}")
                     break
-                if interrupted.is_set():
+                if interrupted.is_set() or self._stopped:
                     break
                 if time.monotonic() - self._saved_at >= wait and progress.step < self._steps:
                     self._save()
             self._save()
         if interrupted.is_set():
-            raise KeyboardInterrupt(f"Saved at step {progress.step}. Continue with --resume.")
+            raise KeyboardInterrupt(f"Saved at step {progress.step}. Continue with {resuming()}.")
         return self._kept_weights()
 
-    def _remaining_slots(self) -> Iterator[Slot]:
+    def _remaining_batches(self) -> Iterator[tuple[Source, Slot]]:
         progress, patience = self.progress, self._settings.patience
         if patience and progress.evaluations_since_best >= patience:
             return
         while progress.step < self._steps:
             epoch, position = divmod(progress.step, self._epoch_steps)
             rng = np.random.default_rng([self._seed, epoch + 1])
-            slots = plan_epoch(self._splits.train, self._settings.batch_size, rng)
-            yield from slots[position : position + self._steps - progress.step]
+            batches = self._splits.train.batches(self._settings.batch_size, rng, epoch)
+            yield from islice(batches, position, position + self._steps - progress.step)
 
     def _read_metrics(self) -> None:
         if self._unread:
@@ -127,7 +159,7 @@ class Loop:
         return FloatingPointError(
             f"{what} became non-finite at step {self.progress.step}. "
             + (f"The last good checkpoint is in {self._folder}. " if kept else "")
-            + "Try a lower optimizer.learning_rate, or set optimizer.clip_norm."
+            + "Try a lower learning rate, or clip the gradient's norm (optimizer.clip_norm)."
         )
 
     def _count_time(self) -> None:
@@ -155,6 +187,16 @@ class Loop:
         shown = [*metrics["train"], self.monitor]
         parts = [f"{split} {describe_metrics(values, shown)}" for split, values in metrics.items()]
         self._display.say(" | ".join([f"epoch {epoch}, {progress.seconds:.1f} s", *parts]))
+        scores = metrics["train"], metrics.get("validation", {})
+        evaluation = Evaluation(
+            epoch, progress.step, progress.seconds, *deepcopy(scores), self._copy_model
+        )
+        for callback in self._callbacks:
+            callback(evaluation)
+        self._stopped = evaluation.stopped
+
+    def _copy_model(self) -> Any:
+        return self._flat.model(jax.device_put(to_host(self._stepper.weights())))
 
     def _track_best(self, metrics: dict[str, float], weights: Arrays) -> None:
         progress, monitor = self.progress, self.monitor

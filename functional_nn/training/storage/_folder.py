@@ -7,12 +7,15 @@ from pathlib import Path
 
 import filelock
 
+from functional_nn._wording import advise
+
 CONFIG = "config.toml"
 TASK = "task.json"
 METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 RESULT = "result.json"
+TENSORBOARD = "tensorboard"
 _LOCK = ".lock"
 
 
@@ -25,18 +28,25 @@ def default_folder(name: str, *, resume: bool) -> Path:
     return Path("runs", name if number <= 1 else f"{name}-{number}")
 
 
+def resuming() -> str:
+    """How the caller asks to resume."""
+    return advise(python="resume=True", command="--resume")
+
+
 def check_folder(folder: Path, *, resume: bool) -> None:
     """Refuses a folder that holds anything, except a run that is being resumed."""
     if not folder.exists():
         return
     names = {path.name for path in folder.iterdir() if not path.name.endswith(".partial")}
+    other = advise(python="folder for out=", command="--out")
     if names >= {CONFIG, TASK} or names >= {CONFIG, _LOCK}:
         if not resume:
             raise FileExistsError(
-                f"{folder} already holds a run. Continue it with --resume, or choose another --out."
+                f"{folder} already holds a run. "
+                f"Continue it with {resuming()}, or choose another {other}."
             )
     elif names - {_LOCK}:
-        raise FileExistsError(f"{folder} is not empty, and holds no run. Choose another --out.")
+        raise FileExistsError(f"{folder} is not empty, and holds no run. Choose another {other}.")
 
 
 @contextmanager

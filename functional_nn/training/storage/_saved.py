@@ -83,7 +83,9 @@ def check_fit(found: Mapping[str, Any], needed: Mapping[str, Any], path: Path) -
 
 def encode_task(task: Task) -> dict[str, bytes]:
     """The files that hold the task and its preprocessing, by name, in the order to write them."""
-    bare = msgspec.structs.replace(task, **dict.fromkeys(task.files, b""))
+    bare = msgspec.structs.replace(
+        task, **dict.fromkeys(task.files, b""), **dict.fromkeys(task.unsaved)
+    )
     record = msgspec.json.encode({"version": _TASK_VERSION, "task": bare})
     return {name: getattr(task, field) for field, name in task.files.items()} | {TASK: record}
 

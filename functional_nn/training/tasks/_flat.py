@@ -1,19 +1,38 @@
 """A Flax module as named, plain arrays, which `jax.jit` takes far faster than `nnx.jit` does."""
 
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 from flax import nnx
 
+from functional_nn.rewrite._freeze import freeze
+
 Arrays = dict[str, Any]
+Precision = Literal["float32", "bfloat16", "int8"]
+
+_precision: ContextVar[Precision] = ContextVar("precision", default="float32")
 
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(getattr(leaf, "dtype", np.float32), jax.dtypes.prng_key)
+
+
+def key_as_data(leaf: Any) -> Any:
+    """A random key's integers, or any other array as it is."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def data_as_key(leaf: Any, like: Any) -> Any:
+    """Undoes :func:`key_as_data`, given the type that it had."""
+    return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
 
 
 def _named(state: Any) -> Arrays:
@@ -40,7 +59,7 @@ class FlatModel:
         self._graph, state = nnx.split(model)
         leaves = _named(state)
         self._tree: Any = jax.tree.structure(state)
-        self._key_types = {name: leaf.dtype for name, leaf in leaves.items() if _is_key(leaf)}
+        self._key_types = {name: jax.typeof(x) for name, x in leaves.items() if _is_key(x)}
         self.names = list(leaves)
         self.parameter_names = list(_named(nnx.filter_state(state, nnx.Param)))
         self._frozen = tuple(frozen)
@@ -69,19 +88,11 @@ class FlatModel:
     def arrays(self, model: nnx.Module) -> Arrays:
         """The parameters and other state of ``model``, which has this structure."""
         leaves = _named(nnx.state(model))
-        return {
-            name: jax.random.key_data(leaves[name]) if name in self._key_types else leaves[name]
-            for name in self.names
-        }
+        return {name: key_as_data(leaves[name]) for name in self.names}
 
     def model(self, arrays: Mapping[str, Any], *, training: bool = False) -> Any:
         """A new module that holds ``arrays``."""
-        leaves = [
-            jax.random.wrap_key_data(arrays[name], dtype=self._key_types[name])
-            if name in self._key_types
-            else arrays[name]
-            for name in self.names
-        ]
+        leaves = [data_as_key(arrays[name], self._key_types.get(name)) for name in self.names]
         model = nnx.merge(self._graph, self._tree.unflatten(leaves))
         (model.train if training else model.eval)()
         if training and self._frozen:
@@ -91,13 +102,56 @@ class FlatModel:
         return model
 
 
+class _Opened(NamedTuple):
+    """A model as it last was. Taking one apart costs far more than predicting a row with it."""
+
+    structure: Any
+    leaves: list[Any]
+    flat: FlatModel
+    arrays: Arrays
+    frozen: dict[Any, Callable[..., Any]]
+
+
+_opened: WeakKeyDictionary[nnx.Module, _Opened] = WeakKeyDictionary()
+
+
+@contextmanager
+def predicting_in(precision: Precision) -> Iterator[None]:
+    """Sets the precision of the functions that :func:`jit_model` makes meanwhile."""
+    if precision not in get_args(Precision):
+        raise ValueError(f"precision={precision!r}: choose from {', '.join(get_args(Precision))}.")
+    token = _precision.set(precision)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
 def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., Any]:
     """``function(model, *arrays)`` compiled, with the model's present weights, for evaluation.
 
     The program is kept for as long as ``function`` and the model's structure are the same.
     """
+    opened, precision = _open(model), _precision.get()
+    if precision == "float32":
+        return partial(_call, function, opened.flat, opened.arrays)
+    if (function, precision) not in opened.frozen:
+        bound = partial(function, opened.flat.model(opened.arrays))
+        opened.frozen[function, precision] = freeze(bound, precision=precision)
+    return opened.frozen[function, precision]
+
+
+def _open(model: nnx.Module) -> _Opened:
+    leaves, structure = jax.tree.flatten(model)
+    last = _opened.get(model)
+    if last and last.structure == structure and all(map(operator.is_, last.leaves, leaves)):
+        return last
     flat = FlatModel(model)
-    return partial(_call, function, flat, flat.arrays(model))
+    opened = _Opened(structure, leaves, flat, flat.arrays(model), {})
+    # Anything else, such as a module that is not a pytree, could change without being replaced.
+    if all(isinstance(leaf, jax.Array) for leaf in leaves):
+        _opened[model] = opened
+    return opened
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -9,7 +9,7 @@ import msgspec
 from flax import nnx
 from jax import Array
 
-from functional_nn.data import Source, Splits
+from functional_nn.data import Source, Splits, Table
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
@@ -30,6 +30,13 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
     rising: ClassVar[tuple[str, ...]] = ("accuracy",)
     # Fields of type `bytes` that a run keeps as files of their own, with those files' names.
     files: ClassVar[dict[str, str]] = {}
+    # Fields that a run does not keep, and which are None once it has been opened.
+    unsaved: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether an example's measures may depend on the others, which rules out padding."""
+        return False
 
     @property
     def problem(self) -> str:
@@ -113,9 +120,13 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """The lines of ``--probabilities``: a header of the classes, then each example's."""
         raise ValueError("--probabilities needs a classifier of tables, images, arrays or texts.")
 
-    def columns(self, predictions: Any) -> dict[str, Any]:
+    def tabulate(self, predictions: Any) -> dict[str, Any]:
         """The columns that ``fnn predict --out`` writes, by name."""
         return {"prediction": list(self.format(predictions))}
+
+    def open_table(self, source: Any) -> Table:
+        """An argument of :meth:`predict` as a table, each of whose rows it then predicts."""
+        raise ValueError("Only a run on a table has columns to keep.")
 
     def embed(self, model: Any, *inputs: Any) -> "Embedded":
         """The vector that the model makes of each example, before its last layer."""
@@ -151,6 +162,11 @@ class Embedded(NamedTuple):
 
     vectors: Any
     files: list[str]
+
+    def columns(self) -> dict[str, Any]:
+        """As :meth:`Task.tabulate` gives predictions."""
+        files = {"file": self.files} if self.files else {}
+        return files | {f"vector_{index}": column for index, column in enumerate(self.vectors.T)}
 
 
 class DataConfig(Section, frozen=True, tag_field="kind"):

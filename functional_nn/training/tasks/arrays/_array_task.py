@@ -98,6 +98,11 @@ class ArrayTask(Task, frozen=True):
             examples = labelled = self.inputs.conform(Examples("the input", x, y[0] if y else None))
         return ArraySource(examples, np.arange(len(examples.x)), self.targets(labelled))
 
+    def open_table(self, source: Any) -> data.Table:
+        if not isinstance(self.inputs, Columns):
+            return Task.open_table(self, source)
+        return self.inputs.open(source)
+
     def apply(self, function: Any, model: Any, inputs: Iterable[Any]) -> tuple[Any, list[str]]:
         """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
         parts = _joined([part for source in inputs for part in self._open(source)])

@@ -15,7 +15,7 @@ from functional_nn.models import VAE
 from functional_nn.training.reports._lines import after_files, number_lines
 from functional_nn.training.reports._pictures import draw_images
 from functional_nn.training.tasks._flat import jit_model
-from functional_nn.training.tasks._task import Measure
+from functional_nn.training.tasks._task import Embedded, Measure
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 
 _PICTURE_COLUMNS = 16
@@ -85,6 +85,13 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
     def predict(self, model: Any, *inputs: Any) -> Reconstructed:
         (codes, copies), files = self.apply(self._code_and_copy, model, inputs)
         return Reconstructed(codes, copies, files)
+
+    def embed(self, model: Any, *inputs: Any) -> Embedded:
+        codes, _, files = self.predict(model, *inputs)
+        return Embedded(codes, files)
+
+    def tabulate(self, predictions: Reconstructed) -> dict[str, Any]:
+        return Embedded(predictions.codes, predictions.files).columns()
 
     def format(self, predictions: Reconstructed) -> Iterable[str]:
         return after_files(predictions.files, number_lines(predictions.codes, ".6g"))

@@ -7,6 +7,7 @@ from typing import Any
 from jax import Array
 
 from functional_nn import kann
+from functional_nn.training.tasks._task import Embedded
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 from functional_nn.training.tasks.heads._supervised import AnyHead, Supervised
 
@@ -32,6 +33,11 @@ class SupervisedArrays(Supervised, ArrayTask, frozen=True, tag="supervised"):
     def predict(self, model: Any, *inputs: Any) -> Any:
         return self.head.predictions(*self.apply(self._estimates, model, inputs))
 
+    def embed(self, model: Any, *inputs: Any) -> Embedded:
+        if not callable(getattr(model, "features", None)):
+            raise ValueError(f"{type(model).__name__} has no features(x) to give vectors with.")
+        return Embedded(*self.apply(self._features, model, inputs))
+
     def forward(self, model: Any, *inputs: Array) -> Array:
         return self.head.exported(self.combined(self.logits(model, {"x": inputs[0]})))
 
@@ -46,3 +52,6 @@ class SupervisedArrays(Supervised, ArrayTask, frozen=True, tag="supervised"):
 
     def _estimates(self, model: Any, x: Array) -> Array:
         return self.head.estimates(self.combined(self.logits(model, {"x": x})))
+
+    def _features(self, model: Any, x: Array) -> Array:
+        return model.features(self.inputs.normalize(x)).reshape(len(x), -1)

@@ -88,7 +88,7 @@ class Classes(Head, frozen=True, tag="classification"):
 
     def score(self, judged: Judged) -> dict[str, float]:
         y, odds = judged.targets, self._log_odds(judged.outputs)
-        said = self._decide_by_odds(odds)
+        said = self._said(judged.outputs, odds)
         each = {
             name: decisions.decision_metrics(odds[:, index], said == index, y == index)
             for index, name in enumerate(self.names)
@@ -107,21 +107,18 @@ class Classes(Head, frozen=True, tag="classification"):
         }
 
     def verdict(self, metrics: dict[str, float]) -> list[str]:
-        accuracy, guess = metrics["accuracy"], metrics["baseline/accuracy"]
         lines = class_table(self.names, metrics)
         if len(self.names) == 2:
             cut = "" if self.threshold is None else f", above a probability of {self.threshold:.4g}"
             lines.append(f"The positive class is {self.names[self.positive]!r}{cut}.")
-        lines.append(
-            f"baseline, always the majority class: accuracy {guess:.4f}, "
-            f"loss {metrics['baseline/loss']:.4f}"
-        )
-        if not beats(accuracy, guess):
-            lines.append(f"Its accuracy, {accuracy:.4f}, is no better than the baseline's.")
-            if metrics.get("auc", 0) > 0.5 and self.threshold is None and not self.weights:
-                remedy = 'a threshold of "f1"' if len(self.names) == 2 else "class weights"
-                lines[-1] += f" To find more of the rare examples, train with {remedy}."
-        return lines
+        baseline, *failure = against_guess(metrics, "the majority class")
+        if failure and metrics.get("auc", 0) > 0.5 and not (self.threshold or self.weights):
+            key = "threshold" if len(self.names) == 2 else "class_weights"
+            value = "f1" if len(self.names) == 2 else "balanced"
+            failure.append(
+                f'To find more of the rare examples, set the data\'s {key} to "{value}".'
+            )
+        return [*lines, f"{baseline}, loss {metrics['baseline/loss']:.4f}", *failure]
 
     def calibrated(self, judged: Judged | None) -> Self:
         if self.goal is None:
@@ -132,7 +129,8 @@ class Classes(Head, frozen=True, tag="classification"):
 
     def draw(self, judged: Judged, folder: Path) -> None:
         odds, y = self._log_odds(judged.outputs), judged.targets
-        pictures.draw_confusion(y, self._decide_by_odds(odds), self.names, folder / "confusion.png")
+        said = self._said(judged.outputs, odds)
+        pictures.draw_confusion(y, said, self.names, folder / "confusion.png")
         shown = [self.positive] if len(self.names) == 2 else range(len(self.names))
         rankings = {self.names[i]: decisions.Ranking.of(odds[:, i], y == i) for i in shown}
         pictures.draw_rankings(rankings, folder / "roc.png")
@@ -157,7 +155,7 @@ class Classes(Head, frozen=True, tag="classification"):
 
     def columns(self, predictions: Classified) -> dict[str, np.ndarray]:
         chances = zip(self.names, predictions.probabilities.T, strict=True)
-        return {"label": predictions.labels} | {f"probability_{n}": p for n, p in chances}
+        return {"prediction": predictions.labels} | {f"probability_{n}": p for n, p in chances}
 
     def export_notes(self) -> dict[str, Any]:
         notes = {"values": "logits", "classes": self.names}
@@ -169,7 +167,8 @@ class Classes(Head, frozen=True, tag="classification"):
         return [], "ce_bin" if self.one_logit else "ce_multi"
 
     def _logits(self, outputs: Array) -> Array:
-        return jnp.concat([jnp.zeros_like(outputs), outputs], -1) if self.one_logit else outputs
+        zeros = jnp.zeros_like(outputs)
+        return jnp.concatenate([zeros, outputs], -1) if self.one_logit else outputs
 
     def _log_odds(self, outputs: np.ndarray) -> np.ndarray:
         """Of each class against the rest. Unlike probabilities, they do not all round to 1."""
@@ -182,14 +181,20 @@ class Classes(Head, frozen=True, tag="classification"):
         rest[rows, best] = np.maximum(others, np.finfo(float).tiny)
         return logits - np.log(rest)
 
-    def _decide_by_odds(self, odds: np.ndarray) -> np.ndarray:
-        return self.decide(odds if self.threshold is None else decisions.sigmoid(odds))
+    def _said(self, outputs: np.ndarray, odds: np.ndarray) -> np.ndarray:
+        if self.threshold is not None:
+            return self.decide(decisions.sigmoid(odds))
+        return (odds if self.one_logit else outputs).argmax(axis=1)
 
     def _ranking(self, judged: Judged, index: int) -> decisions.Ranking | None:
         odds = self._log_odds(judged.outputs)[:, index]
         return decisions.Ranking.of(odds, judged.targets == index)
 
 
-def beats(accuracy: float, guess: float) -> bool:
-    """Whether it makes fewer mistakes, by more than a fiftieth of them."""
-    return 1 - accuracy < 0.98 * (1 - guess)
+def against_guess(metrics: dict[str, float], guess: str) -> list[str]:
+    """The baseline's accuracy, and a second line unless a fiftieth of its mistakes are avoided."""
+    accuracy, baseline = metrics["accuracy"], metrics["baseline/accuracy"]
+    lines = [f"baseline, always {guess}: accuracy {baseline:.4f}"]
+    if not 1 - accuracy < 0.98 * (1 - baseline):
+        lines.append(f"The model's accuracy, {accuracy:.4f}, is no better than the baseline's.")
+    return lines

@@ -61,7 +61,12 @@ def decision_metrics(scores: np.ndarray, said: np.ndarray, truth: np.ndarray) ->
     if not claims + cases:
         return {}
     ranking = Ranking.of(scores, truth)
-    return (ranking.metrics() if ranking else {}) | {
+    return (ranking.metrics() if ranking else {}) | count_metrics(hits, claims, cases)
+
+
+def count_metrics(hits: int, claims: int, cases: int) -> dict[str, float]:
+    """From how often a class was rightly predicted, was predicted, and occurred."""
+    return {
         "precision": hits / max(claims, 1),
         "recall": hits / max(cases, 1),
         "f1": 2 * hits / (claims + cases),
@@ -71,8 +76,8 @@ def decision_metrics(scores: np.ndarray, said: np.ndarray, truth: np.ndarray) ->
 def averaged(classes: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """Each metric's mean over the classes that have it."""
     classes = list(classes)
-    found = {name: [each[name] for each in classes if name in each] for name in RISING}
-    return {name: float(np.mean(values)) for name, values in found.items() if values}
+    names = dict.fromkeys(name for each in sorted(classes, key=len, reverse=True) for name in each)
+    return {name: float(np.mean([c[name] for c in classes if name in c])) for name in names}
 
 
 def by_class(classes: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from functional_nn.data import Examples
 from functional_nn.training.reports._lines import as_cells, class_table
 from functional_nn.training.reports._pictures import draw_rankings
 from functional_nn.training.tasks.heads import _decisions as decisions
-from functional_nn.training.tasks.heads._classes import Classified, beats
+from functional_nn.training.tasks.heads._classes import Classified, against_guess
 from functional_nn.training.tasks.heads._head import Head, Judged
 
 
@@ -56,8 +56,9 @@ class Labels(Head, frozen=True, tag="multilabel"):
     def losses(self, members: Array, y: Array, *, training: bool) -> Array:
         y = jnp.broadcast_to(y[:, None], members.shape)
         smoothing = self.label_smoothing if training else 0.0
-        losses = jax.nn.softplus(members) - members * (y * (1 - smoothing) + smoothing / 2)
-        return (losses * jnp.where(y, jnp.array(self.weights or 1.0), 1)).mean(axis=-1)
+        targets = y * (1 - smoothing) + smoothing / 2
+        weights = self.weights and jnp.array(self.weights)
+        return ops.sigmoid_cross_entropy(members, targets, positive_weights=weights)
 
     def combine(self, members: Array) -> Array:
         yes, no = (jax.nn.logsumexp(jax.nn.log_sigmoid(z), axis=1) for z in (members, -members))
@@ -80,12 +81,8 @@ class Labels(Head, frozen=True, tag="multilabel"):
         }
 
     def verdict(self, metrics: dict[str, float]) -> list[str]:
-        accuracy, guess = metrics["accuracy"], metrics["baseline/accuracy"]
-        lines = class_table(self.names, metrics)
-        lines.append(f"baseline, always each label's commoner answer: accuracy {guess:.4f}")
-        if not beats(accuracy, guess):
-            lines.append(f"Its accuracy, {accuracy:.4f}, is no better than the baseline's.")
-        return lines
+        guess = "each label's commoner answer"
+        return class_table(self.names, metrics) + against_guess(metrics, guess)
 
     def calibrated(self, judged: Judged | None) -> Self:
         if self.goal is None:
@@ -115,7 +112,7 @@ class Labels(Head, frozen=True, tag="multilabel"):
         return ("\t".join(names[row]) for row in predictions.labels)
 
     def columns(self, predictions: Classified) -> dict[str, np.ndarray]:
-        parts = {"label": predictions.labels, "probability": predictions.probabilities}
+        parts = {"prediction": predictions.labels, "probability": predictions.probabilities}
         return {
             f"{kind}_{name}": column
             for kind, matrix in parts.items()

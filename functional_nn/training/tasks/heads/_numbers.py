@@ -84,7 +84,7 @@ class Numbers(Head, frozen=True, tag="regression"):
         error, guess = metrics["rmse"], metrics["baseline/rmse"]
         lines = [f"baseline, always the mean: rmse {guess:.5g}, mae {metrics['baseline/mae']:.5g}"]
         if not error < 0.99 * guess:
-            lines.append(f"Its RMSE, {error:.5g}, is no better than the baseline's.")
+            lines.append(f"The model's RMSE, {error:.5g}, is no better than the baseline's.")
         return lines
 
     def draw(self, judged: Judged, folder: Path) -> None:

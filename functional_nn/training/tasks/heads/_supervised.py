@@ -96,7 +96,7 @@ class Supervised(Task, frozen=True):
         rows = after_files(predictions.files, number_lines(predictions.probabilities, ".6g"))
         return (line for lines in ([header], rows) for line in lines)
 
-    def columns(self, predictions: Any) -> dict[str, Any]:
+    def tabulate(self, predictions: Any) -> dict[str, Any]:
         files = {"file": predictions.files} if predictions.files else {}
         return files | self.head.columns(predictions)
 

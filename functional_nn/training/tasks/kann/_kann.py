@@ -95,6 +95,10 @@ class KannTask(Task, frozen=True, tag="kann"):
                 outputs.append(np.asarray(forward(slot.load(source)["x"]))[: len(slot.rows)])
         return np.concatenate(outputs)
 
+    def tabulate(self, predictions: np.ndarray) -> dict[str, Any]:
+        columns = predictions.reshape(len(predictions), -1).T
+        return {f"output_{index}": column for index, column in enumerate(columns)}
+
     def format(self, predictions: np.ndarray) -> Iterable[str]:
         rows = predictions.reshape(len(predictions), -1).tolist()
         return ("\t".join(f"{value:.6g}" for value in row) for row in rows)

@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from functional_nn.data.text._vocabulary import import_extra
+from functional_nn._extras import import_extra
 
 # Scripts that put no spaces between words, by the start of their letters' Unicode names.
 _UNSPACED = "CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
@@ -13,7 +13,7 @@ _UNSPACED = "CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "T
 def bleu(translations: Sequence[str], references: Sequence[str], *, tokenized: bool) -> float:
     """sacreBLEU's corpus score, from 0 to 100."""
     tokenizer = "none" if tokenized else _tokenizer("".join(references))
-    metric = import_extra("sacrebleu").BLEU(tokenize=tokenizer, force=True)
+    metric = import_extra("sacrebleu", "translate").BLEU(tokenize=tokenizer, force=True)
     return metric.corpus_score(translations, [references]).score
 
 

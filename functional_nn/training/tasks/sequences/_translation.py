@@ -15,6 +15,7 @@ from flax import nnx
 from fnn_kernels.files import write_atomically
 from jax import Array
 
+from functional_nn._extras import import_extra
 from functional_nn.data import Source, Splits
 from functional_nn.data.text._parallel import (
     Pair,
@@ -26,7 +27,7 @@ from functional_nn.data.text._parallel import (
     read_parallel,
     read_sentences,
 )
-from functional_nn.data.text._vocabulary import Subwords, import_extra
+from functional_nn.data.text._vocabulary import Subwords
 from functional_nn.models import GRUTranslator, Transformer, beam_search
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Fraction, Measure, ModelConfig, Positive, Task
@@ -200,7 +201,7 @@ class ParallelData(ExampleFiles, frozen=True, tag="parallel"):
 
     def prepare(self, seed: int, saved: Any = None) -> tuple[Task, Splits]:
         check_has_data(self.name, self.path, "multi30k")
-        import_extra("sacrebleu")  # Missed now, and not after the training.
+        import_extra("sacrebleu", "translate")  # Missed now, and not after the training.
 
         def read(stem: Path) -> list[Pair]:
             return read_parallel(*find_parallel(stem, self.source, self.target))
