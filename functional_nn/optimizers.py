@@ -10,6 +10,7 @@ import optax
 from fnn_kernels.blocks.precision import accumulator
 from fnn_kernels.pointwise import adam as kernels
 from jax import Array
+from jax.typing import DTypeLike
 
 __all__ = ["adam", "chain", "step"]
 
@@ -76,8 +77,11 @@ def adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     *,
-    weight_decay: float = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
+    eps_root: float = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
 ) -> optax.GradientTransformation:
     """``optax.adam``, or ``optax.adamw`` given ``weight_decay``: the same updates, to rounding.
 
@@ -89,8 +93,12 @@ def adam(
         b1: How much of the first moment each step keeps.
         b2: Likewise for the second.
         eps: Added to the second moment's square root.
-        weight_decay: Each step also takes ``learning_rate * weight_decay`` of each parameter.
+        weight_decay: Each step also takes ``learning_rate * weight_decay`` of each parameter. It
+            is a number, or a function of the step.
         mask: A tree of booleans that says which parameters decay, or a function that gives one.
+        eps_root: Added to the second moment under the square root.
+        mu_dtype: The dtype in which to store the first moment.
+        nesterov: Whether to use Nesterov's momentum, as ``optax.nadam`` does.
 
     Example:
         >>> optimizer, weights = adam(0.5), jnp.zeros(2)
@@ -99,11 +107,11 @@ def adam(
         [-0.5, 0.5]
     """
 
-    def zeros(parameter: Array) -> Array:
-        return jnp.zeros_like(parameter, accumulator(parameter.dtype))
+    def zeros(dtype: DTypeLike | None, x: Array) -> Array:
+        return jnp.zeros_like(x, accumulator(jnp.result_type(x)) if dtype is None else dtype)
 
     def init(params: Any) -> optax.ScaleByAdamState:
-        moments = (jax.tree.map(zeros, params) for _ in range(2))
+        moments = (jax.tree.map(partial(zeros, dtype), params) for dtype in (mu_dtype, None))
         return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), *moments)
 
     decaying = isinstance(weight_decay, jax.core.Tracer) or bool(weight_decay)
@@ -112,13 +120,14 @@ def adam(
         if params is None and decaying:
             raise ValueError("adam: weight_decay needs the parameters, but update() got none.")
         params = updates if params is None else params
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        chosen = (mask(params) if callable(mask) else mask) if decaying else False
-        decays = jax.tree.leaves(jax.tree.broadcast(True if chosen is None else chosen, params))
+        rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
+        decays: tuple[bool, ...] = ()
+        if decaying:
+            chosen = mask(params) if callable(mask) else True if mask is None else mask
+            decays = tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(chosen, params))))
         # Subtracted here, before a Python number is rounded to float32.
-        settings = rate, 1 - b1, 1 - b2, eps, weight_decay
-        adam = kernels.Adam(tuple(map(bool, decays)), applies)
-        return _adam_step(adam, settings, updates, state, params)
+        settings = rate, 1 - b1, 1 - b2, eps, eps_root, decay
+        return _adam_step(kernels.Adam(decays, applies, nesterov), settings, updates, state, params)
 
     return _fused(init, partial(run, False), partial(run, True))
 
@@ -127,17 +136,30 @@ def adam(
 def _adam_step(
     adam: kernels.Adam, settings: tuple[Array, ...], gradients: Any, state: Any, parameters: Any
 ) -> tuple[Any, optax.ScaleByAdamState]:
-    rate, first_share, second_share, eps, weight_decay = settings
     count = optax.safe_increment(state.count)
-    # The corrections for the moments' start at zero fold into the step size and epsilon.
-    root = jnp.sqrt(_correction(second_share, count))
-    step_size = -rate * root / _correction(first_share, count)
-    rates = jnp.stack([step_size, eps * root, -rate * weight_decay, first_share, second_share])
     tree: Any = jax.tree.structure(parameters)
-    groups = zip(*map(tree.flatten_up_to, (parameters, gradients, state.mu, state.nu)), strict=True)
-    results = kernels.step(adam, rates, list(groups))
+    columns = map(tree.flatten_up_to, (parameters, gradients, state.mu, state.nu))
+    groups = list(zip(*columns, strict=True))
+    adam = adam._replace(decays=adam.decays or (False,) * len(groups))
+    results = kernels.step(adam, _rates(adam.nesterov, count, *settings), groups)
     result, first, second = (tree.unflatten(x[i] for x in results) for i in range(3))
     return result, optax.ScaleByAdamState(count, first, second)
+
+
+def _rates(nesterov: bool, count: Array, *settings: Array) -> kernels.Rates:
+    rate, first_share, second_share, eps, eps_root, weight_decay = settings
+    root = jnp.sqrt(_correction(second_share, count))
+    step_size = -rate * root / _correction(first_share, count)
+    ahead = -rate * root * (1 - first_share) / _correction(first_share, optax.safe_increment(count))
+    return kernels.Rates(
+        by_first=ahead if nesterov else step_size,
+        by_gradient=step_size * first_share,
+        eps=eps * root,
+        eps_root=eps_root * root**2,
+        decay=-rate * weight_decay,
+        first_share=first_share,
+        second_share=second_share,
+    )
 
 
 def _correction(share: Array, count: Array) -> Array:

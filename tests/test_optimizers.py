@@ -36,6 +36,24 @@ def test_half_precision_parameters_keep_their_dtype():
     np.testing.assert_allclose(result, 5e-5, rtol=0.05)
 
 
+def test_complex_weights_beside_real_ones():
+    rng = np.random.default_rng(0)
+    parameters = [rng.standard_normal(20000, np.float32).view(np.complex64) / 2, 0.5]
+    got, want = (
+        descend(adam(0.1, weight_decay=0.1), parameters) for adam in (optimizers.adam, optax.adamw)
+    )
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=2e-5), got, want)
+
+
+def test_a_half_precision_first_moment_and_gradient():
+    parameters = np.random.default_rng(0).standard_normal((3001, 3), np.float32)
+    ours, theirs = (adam(0.1, mu_dtype=jnp.bfloat16) for adam in (optimizers.adam, optax.adam))
+    np.testing.assert_allclose(descend(ours, parameters), descend(theirs, parameters), atol=0.01)
+    updates, state = ours.update(jnp.bfloat16(parameters), ours.init(parameters), parameters)
+    assert state.mu.dtype == jnp.bfloat16
+    np.testing.assert_allclose(updates, -0.1 * np.sign(parameters), rtol=1e-3)
+
+
 OPTIMIZERS = {
     "chain of one": lambda chain, adam: chain(optax.sgd(0.1, momentum=0.5)),
     "nested chains": lambda chain, adam: chain(chain(adam(0.1, weight_decay=0.1))),
@@ -43,6 +61,8 @@ OPTIMIZERS = {
     "extra arguments": lambda chain, adam: optax.chain(
         chain(adam(0.1, weight_decay=0.1, mask=[True, False]), optax.contrib.reduce_on_plateau())
     ),
+    "scheduled decay": lambda chain, adam: adam(0.1, weight_decay=optax.linear_schedule(0.3, 0, 4)),
+    "nesterov": lambda chain, adam: adam(0.1, nesterov=True, eps_root=0.01, weight_decay=0.1),
     "nothing to update": lambda chain, adam: optax.masked(adam(0.1), [False, False]),
 }
 

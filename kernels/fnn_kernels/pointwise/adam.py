@@ -7,19 +7,18 @@ copies each weight, in case the backward pass still has to read it.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Index, Ref, cdiv, floats, loop, share, steps_for, unravel
-from fnn_kernels.blocks.rows import Part, along
+from fnn_kernels.blocks.loops import Index, Ref, loop, share, steps_for
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
 
 _LEAST_ELEMENTS = 8 * 1024
-_LONGEST_PIECE = 16 * 1024
 
 
 class Adam(NamedTuple):
@@ -29,98 +28,102 @@ class Adam(NamedTuple):
     """Whether each parameter has weight decay."""
     applies: bool
     """Whether to return new parameters, instead of what to add to them."""
+    nesterov: bool
 
 
-def _formula(adam: Adam, decays: bool, rates: Sequence[Array], *arrays: Array) -> list[Array]:
+class Rates(NamedTuple):
+    """The scalars of one step, with the corrections for the moments' start at zero folded in."""
+
+    by_first: Any
+    """The update is ``by_first * first / (sqrt(second + eps_root) + eps)``."""
+    by_gradient: Any
+    """With Nesterov's momentum, the numerator also has ``by_gradient * gradient``."""
+    eps: Any
+    eps_root: Any
+    decay: Any
+    """The negated share of a parameter that weight decay takes."""
+    first_share: Any
+    """The share of the first moment that the gradient replaces."""
+    second_share: Any
+
+
+def _formula(adam: Adam, decays: bool, rates: Rates, *arrays: Array) -> list[Array]:
+    """From a parameter, its gradient and its two moments to the result and the new moments."""
     parameter, gradient, first, second = (x.astype(arrays[-1].dtype) for x in arrays)
-    step_size, eps, decay, first_share, second_share = (rate.astype(first.dtype) for rate in rates)
-    first = (1 - first_share) * first + first_share * gradient
-    second = (1 - second_share) * second + second_share * (gradient * gradient)
-    update = step_size * first / (jnp.sqrt(second) + eps)
-    update = update + decay * parameter if decays else update
-    return [(parameter + update if adam.applies else update).astype(arrays[0].dtype), first, second]
+    rates = Rates(*(rate.astype(second.dtype) for rate in rates))
+    squared = gradient * (gradient.conj() if jnp.iscomplexobj(gradient) else gradient)
+    first = (1 - rates.first_share) * first + rates.first_share * gradient
+    second = (1 - rates.second_share) * second + rates.second_share * squared
+    update = rates.by_first * first
+    update = update + rates.by_gradient * gradient if adam.nesterov else update
+    update = update / (jnp.sqrt(second + rates.eps_root) + rates.eps)
+    update = update + rates.decay * parameter if decays else update
+    result = parameter + update if adam.applies else update
+    return [result.astype(arrays[0].dtype), first.astype(arrays[2].dtype), second]
 
 
 def _definition(rates: Array, *arrays: Array, adam: Adam) -> tuple[Array, ...]:
     return tuple(
         result
         for i, decays in enumerate(adam.decays)
-        for result in _formula(adam, decays, list(rates), *arrays[4 * i : 4 * i + 4])
+        for result in _formula(adam, decays, Rates(*rates), *arrays[4 * i : 4 * i + 4])
     )
 
 
-def _update_rows(
-    adam: Adam, decays: bool, rates: list[Array], steps: int, refs: Sequence[Ref]
-) -> None:
-    *leading, width = refs[0].shape
+def _update(adam: Adam, decays: bool, rates: Rates, steps: int, refs: Sequence[Ref]) -> None:
+    size, lanes = math.prod(refs[0].shape), current_cpu().lanes
+    # Flattened here, because reshaping the arrays would make XLA copy them.
+    refs = [ref.reshape(size) for ref in refs]
+    vectors, rest = divmod(size, lanes)
+    first, count = share(vectors, steps, pl.program_id(0))
 
-    def update(index: Sequence[Index], part: Part) -> None:
-        results = _formula(adam, decays, rates, *(ref[*index, part] for ref in refs[:4]))
+    def update(start: Index, length: int) -> None:
+        part = pl.ds(start, length)
+        results = _formula(adam, decays, rates, *(ref[part] for ref in refs[:4]))
         for ref, result in zip(refs[4:], results, strict=True):
-            ref[*index, part] = result
+            ref[part] = result
 
-    # A long row is cut into pieces, so that even a single one is shared between the steps.
-    piece = min(width, _LONGEST_PIECE)
-    sizes = *leading, cdiv(width, piece)
-    first, count = share(math.prod(sizes), steps, pl.program_id(0))
-
-    @loop(count)
-    def _(item: Index) -> None:
-        *index, number = unravel(first + item, sizes)
-
-        def run(size: int) -> None:
-            along(size)(lambda part: update(index, pl.ds(number * piece + part.start, part.size)))
-
-        if width % piece:
-            lax.cond(number < width // piece, partial(run, piece), partial(run, width % piece))
-        else:
-            run(piece)
+    if vectors:
+        loop(count)(lambda vector: update((first + vector) * lanes, lanes))
+    if rest:
+        pl.when(pl.program_id(0) == steps - 1)(lambda: update(vectors * lanes, rest))
 
 
 def _adam_kernel(adam: Adam, steps: int, rates_ref: Ref, *refs: Ref) -> None:
-    """Each step takes a share of every array's rows, as the kernels that made the gradients did."""
+    """Each step takes a share of every array, as the kernels that made the gradients did."""
     inputs, outputs = refs[: 4 * len(adam.decays)], refs[4 * len(adam.decays) :]
-    rates = [rates_ref[i] for i in range(rates_ref.shape[0])]
+    rates = Rates(*(rates_ref[i] for i in range(rates_ref.shape[0])))
     for i, decays in enumerate(adam.decays):
         own = *inputs[4 * i : 4 * i + 4], *outputs[3 * i : 3 * i + 3]
-        _update_rows(adam, decays, rates, steps, own)
+        _update(adam, decays, rates, steps, own)
 
 
 def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
-    # Reshaping an array would make XLA copy it, so only those with very short rows are.
-    operands = [x if x.shape[-1:] >= (current_cpu().lanes,) else x.ravel() for x in arrays]
-    shapes = [x.shape for x in operands[::4]]
-    overwritten = 0 if adam.applies else 1, 2, 3
-    steps = steps_for(sum(map(math.prod, shapes)))
-    results = cpu_call(
+    sources, aliases = [], {}
+    for start in range(0, len(arrays), 4):
+        # Updates take the gradient's place, if they fit there.
+        for offset, like in ((0 if adam.applies else 1, 0), (2, 2), (3, 3)):
+            if arrays[start + offset].dtype == arrays[start + like].dtype:
+                aliases[1 + start + offset] = len(sources)
+            sources.append(arrays[start + like])
+    steps = steps_for(sum(x.size for x in arrays[::4]))
+    return cpu_call(
         partial(_adam_kernel, adam, steps),
-        [floats(*shape) for shape in shapes for _ in range(3)],
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in sources],
         grid=steps,
-        input_output_aliases={
-            1 + 4 * i + source: 3 * i + result
-            for i in range(len(shapes))
-            for result, source in enumerate(overwritten)
-        },
-    )(rates, *operands)
-    return [y.reshape(arrays[i // 3 * 4].shape) for i, y in enumerate(results)]
+        input_output_aliases=aliases,
+    )(rates, *arrays)
 
 
 def _is_large(rates: Array, *arrays: Array, adam: Adam) -> bool:
     return sum(x.size for x in arrays[::4]) >= _LEAST_ELEMENTS
 
 
-def step(adam: Adam, rates: Array, groups: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
-    """Each parameter's result and its two new moments.
-
-    Args:
-        adam: The fixed options.
-        rates: The negated step size, epsilon, the negated share that weight decay takes, and the
-            share of each moment that the gradient replaces.
-        groups: Each parameter, its gradient and its two moments.
-    """
+def step(adam: Adam, rates: Rates, groups: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
+    """From each parameter, its gradient and its two moments to its result and its new moments."""
     if not groups:
         return []
     axes = (None,) * (1 + 4 * len(groups)), (None,) * (3 * len(groups))
-    operation = Operation("adam", _definition, _by_kernel, *axes, _is_large)
-    results = operation(rates, *(x for group in groups for x in group), adam=adam)
+    operation = Operation("adam", _definition, _by_kernel, *axes, _is_large, takes_narrow=True)
+    results = operation(jnp.stack(rates), *(x for group in groups for x in group), adam=adam)
     return [results[i : i + 3] for i in range(0, len(results), 3)]

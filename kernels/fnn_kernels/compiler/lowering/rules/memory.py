@@ -34,15 +34,23 @@ class _View(NamedTuple):
         return packs(self.shape) and self.strides[-1] == 1
 
 
+def _row_major(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """Each axis's size and stride."""
+    return [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+
+
 def _view(context: Context, equation: Equation, pointer: Value, indexers: Sequence[Any]) -> _View:
     b, ref = context.builder, equation.invars[0].aval
     if ref.dtype == bool:
         raise NotImplementedError("a ref cannot hold booleans; use int32")
     element = element_type(ref.dtype)
-    axes = [(size, math.prod(ref.shape[axis + 1 :])) for axis, size in enumerate(ref.shape)]
+    axes = _row_major(ref.shape)
     for indexer in indexers:
         if not hasattr(indexer, "indices"):
-            raise NotImplementedError("a ref can be indexed, but not reshaped or bitcast")
+            if not hasattr(indexer, "shape") or axes != _row_major([size for size, _ in axes]):
+                raise NotImplementedError("a ref cannot be bitcast, or reshaped unless contiguous")
+            axes = _row_major(indexer.shape)
+            continue
         kept, fixed = [], 0
         for index, (_, stride) in zip(indexer.indices, axes, strict=True):
             if isinstance(index, pl.Slice):
