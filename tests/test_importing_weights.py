@@ -15,8 +15,11 @@ def run_section(title):
     exec(code, {})
 
 
+@pytest.mark.peers
 def test_from_pytorch():
-    pytest.importorskip("torch").manual_seed(0)
+    import torch
+
+    torch.manual_seed(0)
     run_section("From PyTorch")
 
 
