@@ -18,7 +18,6 @@ import numpy as np
 from benchmarks.operators.plain import Pair, pairs
 from benchmarks.timing import geometric_mean, relative_error
 from functional_nn import ops
-from functional_nn.cli import tune_allocator
 
 SIZES = {"small": 16, "large": 1024}
 ALLOWED = 1.1
@@ -82,7 +81,6 @@ def main() -> None:
     parser.add_argument("--gradients", action="store_true", help="time value and gradient, in jit")
     parser.add_argument("--seconds", type=float, default=0.05, help="time spent on each ratio")
     options = parser.parse_args()
-    tune_allocator()  # Otherwise page faults on each large result swamp the arithmetic.
     # Otherwise a small call's time depends on whether JAX happens to hand it to another thread.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     tables = [pairs(n) for n in SIZES.values()]

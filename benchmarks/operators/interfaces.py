@@ -10,19 +10,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from functional_nn.cli import tune_allocator
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
 
-tune_allocator()  # For all contestants, and before any starts a thread.
-
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
-import optax  # noqa: E402
-import torch  # noqa: E402
-
-from benchmarks.operators.features import FEATURES, PARAMETERS, Feature, Problem  # noqa: E402
-from benchmarks.timing import race, relative_error  # noqa: E402
-from functional_nn import optimizers  # noqa: E402
+from benchmarks.operators.features import FEATURES, PARAMETERS, Feature, Problem
+from benchmarks.timing import race, relative_error
+from functional_nn import optimizers
 
 Contestants = dict[str, Callable[[], Any]]
 

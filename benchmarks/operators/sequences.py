@@ -5,16 +5,12 @@ python -m benchmarks.operators.sequences
 
 from functools import partial
 
-from functional_nn.cli import tune_allocator
+import jax
+import numpy as np
+import torch
 
-tune_allocator()  # For both contestants, and before either starts a thread.
-
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-
-from benchmarks.timing import race, relative_error  # noqa: E402
-from functional_nn import ops  # noqa: E402
+from benchmarks.timing import race, relative_error
+from functional_nn import ops
 
 BATCH, TIME = 32, 64
 WIDTHS = 50, 64, 100, 128

@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 
 from functional_nn.ops.core._checks import as_operand
 
+_PLAIN_VARIABLES = (nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount)
+
 
 def check_rngs(layer: nnx.Module, rngs: Any) -> None:
     """Refuses a bare seed or key."""
@@ -20,9 +22,25 @@ def check_rngs(layer: nnx.Module, rngs: Any) -> None:
         )
 
 
+def _is_plain(variable: nnx.Variable) -> bool:
+    """Whether it only holds an array. Flax's general access costs more than a small operator."""
+    return (
+        type(variable) in _PLAIN_VARIABLES
+        and isinstance(variable.get_raw_value(), Array)
+        and not (variable.has_metadata("on_get_value") or variable.has_metadata("on_set_value"))
+    )
+
+
 def optional(variable: nnx.Variable | None) -> Any:
     """The array in a variable that may be absent."""
-    return None if variable is None else variable[...]
+    if variable is None:
+        return None
+    return variable.get_raw_value() if _is_plain(variable) else variable[...]
+
+
+def write(variable: nnx.Variable, array: Array) -> None:
+    """Replaces the array in a variable."""
+    (variable.set_raw_value if _is_plain(variable) else variable.set_value)(array)
 
 
 def promoted(

@@ -1,10 +1,20 @@
 """The dropout layer."""
 
+from functools import partial
+
+import jax
 from flax import nnx
 from jax import Array
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs
+from functional_nn.layers._arguments import check_rngs, optional, write
+from functional_nn.ops.core._compiled import compiled
+
+
+@partial(compiled, name="Dropout")
+def _draw_and_drop(x: Array, key: Array, count: Array, rate: float) -> tuple[Array, Array]:
+    """Advances the stream as Flax does, but in the operator's own compiled call."""
+    return ops.dropout(x, jax.random.fold_in(key, count), rate=rate), count + 1
 
 
 class Dropout(nnx.Module):
@@ -39,7 +49,12 @@ class Dropout(nnx.Module):
         """Drop elements of ``x``. Pass a key inside ``lax.scan``, where no stream can advance."""
         if not self.active:
             return x
-        return ops.dropout(x, self.rngs() if key is None else key, rate=self.rate)
+        if key is not None:
+            return ops.dropout(x, key, rate=self.rate)
+        stream = optional(self.rngs.key), optional(self.rngs.count)
+        y, count = _draw_and_drop(x, *stream, self.rate)
+        write(self.rngs.count, count)
+        return y
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets ``nnx.view`` switch the mode."""

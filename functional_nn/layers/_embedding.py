@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs
+from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, optional, promoted
 
 _UNIT_ROWS = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
@@ -19,6 +19,7 @@ class Embedding(nnx.Module):
         count: The number of symbols.
         features: The size of each symbol's vector.
         embedding_init: Initialises the table; by default normal, with variance ``1 / features``.
+        dtype: The dtype of the vectors that it gives; by default, the table's.
         param_dtype: The dtype of the table.
         rngs: The source of the initial table.
 
@@ -33,15 +34,18 @@ class Embedding(nnx.Module):
         features: int,
         *,
         embedding_init: Initializer = _UNIT_ROWS,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         check_rngs(self, rngs)
+        check_dtypes(self, dtype, param_dtype)
+        self.dtype = dtype
         self.embedding = nnx.Param(embedding_init(rngs.params(), (count, features), param_dtype))
 
     def __call__(self, indices: ArrayLike) -> Array:
-        return ops.embedding(self.embedding[...], indices)
+        return in_dtype(self.dtype, ops.embedding(optional(self.embedding), indices))
 
     def attend(self, x: Array) -> Array:
         """``x``'s dot product with every symbol's vector: the logits of a tied output layer."""
-        return ops.gemm(x, self.embedding[...], transpose_b=True)
+        return ops.gemm(*promoted(self, self.dtype, x, self.embedding), transpose_b=True)

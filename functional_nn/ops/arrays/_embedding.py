@@ -34,12 +34,12 @@ def embedding(
     """
     table = as_floating("embedding", table, "table")
     check_rank("embedding", table, 2, "table", "[count, features]")
-    return _look_up(implementation, table, as_indices("embedding", indices, len(table)))
+    return _look_up(implementation, table, as_indices("embedding", indices, table.shape[0]))
 
 
 @partial(jax.jit, static_argnums=0)
 def _look_up(implementation: Implementation, table: Array, indices: Array) -> Array:
-    uses = jnp.clip(indices, -1, len(table)).astype(jnp.int32).ravel()
+    uses = jnp.clip(indices, -1, table.shape[0]).astype(jnp.int32).ravel()
     return _embedding(implementation, uses, table).reshape(*indices.shape, table.shape[1])
 
 
@@ -51,7 +51,7 @@ def _embedding(implementation: Implementation, uses: Array, table: Array) -> Arr
 def _embedding_fwd(
     implementation: Implementation, uses: Array, table: Array
 ) -> tuple[Array, tuple]:
-    return _embedding(implementation, uses, table), (uses, Static(len(table)))
+    return _embedding(implementation, uses, table), (uses, Static(table.shape[0]))
 
 
 def _embedding_bwd(
