@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from benchmarks.models.networks import Layers, stock
+from benchmarks.models.networks import Layers
 from functional_nn import ops
 
 
@@ -30,10 +30,9 @@ class Ours(Layers):
         return ops.rms_norm(x, self.weight("scale", x.shape[-1]))
 
     def rotary(self, x):
-        return stock.Stock(self.weight).rotary(x)
+        return ops.rotary(x)
 
     def attention(self, q, k, v, *, mask=None, causal=False):
-        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
         return ops.dot_product_attention(q, k, v, mask=mask, causal=causal)
 
     def embed(self, ids, symbols, width):

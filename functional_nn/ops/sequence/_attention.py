@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import Precision, accumulator
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.reductions.leading_sums import summed
 from fnn_kernels.sequence import attention as kernels
 from fnn_kernels.sequence.attention import additive
 from fnn_kernels.sequence.attention.definition import Reach
@@ -174,10 +175,12 @@ def _attention_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple:
     x, results = residuals
     if x.either_bias is None:
         return kernels.Operands(*kernels.gradients(*x, *results, dy, **options._asdict())), None
-    *gradients, dscores = kernels.all_gradients(*x, *results, dy, **options._asdict())
-    repeated = [axis for axis, size in enumerate(x.either_bias.shape) if size == 1]
+    *gradients, dscores = kernels.all_gradients(
+        *x, *results, dy, of_scores=True, **options._asdict()
+    )
+    repeated = tuple(axis for axis, size in enumerate(x.either_bias.shape) if size == 1)
     name = "shared_bias" if x.bias is None else "bias"
-    return kernels.Operands(*gradients, **{name: dscores.sum(repeated, keepdims=True)}), None
+    return kernels.Operands(*gradients, **{name: summed(dscores, repeated)}), None
 
 
 _attention.defvjp(_attention_fwd, _attention_bwd)

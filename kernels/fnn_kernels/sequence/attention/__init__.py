@@ -4,14 +4,15 @@ Each operation takes the arrays of ``definition.Operands``. ``peak`` and ``total
 ``[batch, heads, queries]``, are what each softmax subtracts and then divides by.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from fnn_kernels.dispatch import Operation
-from fnn_kernels.sequence.attention import definition, kernels
+from fnn_kernels.sequence.attention import backward, definition, few_queries, forward
 from fnn_kernels.sequence.attention.definition import Operands
 
 _LEAST_PRODUCTS = 64 * 1024
@@ -21,38 +22,26 @@ def _is_large(query: Array, key: Array, *others: Array | None, **options: Any) -
     return query.size // query.shape[1] * key.shape[1] * max(query.shape[1], 8) >= _LEAST_PRODUCTS
 
 
-def _by_kernel(name: str, *arrays: Array, **options: Any) -> Any:
-    x, rest = Operands.split(arrays)
-    if x.either_bias is not None or x.group > 1:
-        return getattr(definition, name)(*arrays, **options)
-    mask, reach = x.mask, options["reach"]
-    if x.segments is not None or reach not in ((None, None), (None, 0)):
-        seen: Any = definition.visible(x, reach)
-        mask = jnp.broadcast_to(seen, (len(x.query), *seen.shape[1:])).astype(jnp.int32)
-    run = partial(getattr(kernels, name), scale=options["scale"], causal=reach[1] == 0)
-    return run(*x[:3], mask, *x[-3:], *rest)
+def _output(*arrays: Array, **options: Any) -> Sequence[Array]:
+    x = Operands(*arrays)
+    return (few_queries if few_queries.suits(x, options["reach"]) else forward).output(x, **options)
+
+
+def _gradients(*arrays: Array, of_scores: bool = False, **options: Any) -> Sequence[Array]:
+    x, saved = Operands.split(arrays)
+    if few_queries.suits(x, options["reach"]):
+        return few_queries.gradients(x, saved, **options)
+    return backward.gradients(x, saved, of_scores, **options)
 
 
 _AXES = Operands(0, 0, 0, 0, 0, 0, None, 0, None, None)
+_operation = partial(Operation, worthwhile=_is_large, takes_narrow=True)
+
 # The operands -> y, peak, total.
-output = Operation(
-    "attention", definition.output, partial(_by_kernel, "output"), _AXES, (0, 0, 0), _is_large
-)
+output = _operation("attention", definition.output, _output, _AXES, (0, 0, 0))
 # The operands, those results, and dy -> dquery, dkey, dvalue.
-gradients = Operation(
-    "attention's gradients",
-    definition.gradients,
-    partial(_by_kernel, "gradients"),
-    (*_AXES, 0, 0, 0, 0),
-    (0, 0, 0),
-    _is_large,
+gradients = _operation(
+    "attention's gradients", definition.gradients, _gradients, (*_AXES, 0, 0, 0, 0), (0, 0, 0)
 )
-# Likewise, and then the scores' gradient, `[batch, heads, queries, keys]`, for a learnt bias.
-all_gradients = Operation(
-    "attention's gradients",
-    partial(definition.gradients, of_scores=True),
-    partial(_by_kernel, "gradients", of_scores=True),
-    gradients.batch_in,
-    (0, 0, 0, 0),
-    _is_large,
-)
+# With `of_scores=True`, also the scores' gradient, `[batch, heads, queries, keys]`, for a bias.
+all_gradients = dataclasses.replace(gradients, batch_out=(0, 0, 0, 0))

@@ -118,7 +118,8 @@ def gradients(
 ) -> tuple[Array, ...]:
     x, (*_, dy) = Operands.split(arrays)  # What the output saved only spares the kernel some work.
     q, k, v, weights, *_ = _softmax(x, scale, reach, precision)
-    einsum, dy = _einsum(precision), wide(dy)
+    einsum, asks = _einsum(precision), (weights != 0).any(3).swapaxes(1, 2)[..., None]
+    dy = jnp.where(asks, wide(dy), 0)
     dweights = jnp.where(weights == 0, 0, _dropped(x, einsum("bqhd,bkhd->bhqk", dy, v)))
     dscores = weights * (dweights - (weights * dweights).sum(3, keepdims=True))
 

@@ -3,22 +3,29 @@
 A key that the mask hides is not read, so a cache costs only as much as it holds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, floats, fold, loop, minimum
-from fnn_kernels.blocks.rows import Part, along, clear_matrix, finite_peak, larger, positions
+from fnn_kernels.blocks.precision import Precision, wide
+from fnn_kernels.blocks.rows import Part, along, clear_matrix, larger, positions
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.linear.gemm.dots import summed_along
-from fnn_kernels.normalization.softmax import at_least_one_term, masked_logits
 from fnn_kernels.pointwise.dropout import masked
+from fnn_kernels.sequence.attention.definition import (
+    Operands,
+    Reach,
+    at_least_one_term,
+    finite_peak,
+)
 
-MOST = 4
+_MOST_QUERIES = 4
+_CAUSAL = None, 0
 _MOST_HEADS = 8  # Of a grid step.
 
 
@@ -52,7 +59,9 @@ class _Query(NamedTuple):
         """For each head, this query's row of one array times a row of another."""
         own_ref, other_ref = self.rows(own_ref, self.number), self.rows(other_ref, time)
         heads, depth = own_ref.shape
-        return summed_along(depth, lambda part: own_ref[:, part] * other_ref[:, part], (heads,))
+        return summed_along(
+            depth, lambda part: wide(own_ref[:, part]) * wide(other_ref[:, part]), (heads,)
+        )
 
     def scores(self, key: Index) -> Array:
         def unmasked() -> Array:
@@ -63,7 +72,7 @@ class _Query(NamedTuple):
         heads = self.heads if self.mask_ref.shape[1] > 1 else 0
         row = self.number if self.mask_ref.shape[2] > 1 else 0
         seen = self.mask_ref[self.example, heads, row, key] != 0
-        return lax.cond(seen.any(), lambda: masked_logits(unmasked(), seen), self.hidden)
+        return lax.cond(seen.any(), lambda: jnp.where(seen, unmasked(), -jnp.inf), self.hidden)
 
     def hidden(self) -> Array:
         return jnp.full(self.heads.size, -jnp.inf, jnp.float32)
@@ -84,7 +93,7 @@ def _add_rows(weights_ref: Ref, rows_ref: Ref, sums_ref: Ref) -> None:
         weight = weights_ref[head]
 
         def add(part: Part) -> None:
-            sums_ref[head, part] += weight * rows_ref[head, part]
+            sums_ref[head, part] += weight * wide(rows_ref[head, part])
 
         pl.when(weight != 0)(lambda: along(sums_ref.shape[1])(add))
 
@@ -154,21 +163,33 @@ def _few_queries_kernel(
 def _call(
     body: Callable[..., None],
     results: list,
-    operands: tuple[Array, ...],
+    x: Operands,
+    saved: Sequence[Array],
     scale: float,
-    causal: bool,
+    reach: Reach,
+    precision: Precision,  # Products so few are always made in float32.
 ) -> list[Array]:
-    batch, keys, heads, _ = operands[1].shape
+    batch, keys, heads, _ = x.key.shape
     most = min(_MOST_HEADS, current_cpu().lanes)
     group = max(size for size in range(1, most + 1) if heads % size == 0)
-    kernel = partial(_few_queries_kernel, body, group, scale, causal)
-    grid = batch, heads // group
-    return cpu_call(kernel, results, grid=grid, scratch_shapes=[(2, keys, group)])(*operands)
+    kernel = partial(_few_queries_kernel, body, group, scale, reach == _CAUSAL)
+    call = cpu_call(
+        kernel, results, grid=(batch, heads // group), scratch_shapes=[(2, keys, group)]
+    )
+    return call(x.query, x.key, x.value, x.mask, x.starts, x.words, x.gain, *saved)
 
 
-def output(results: list, operands: tuple[Array, ...], scale: float, causal: bool) -> list[Array]:
-    return _call(_attend, results, operands, scale, causal)
+def suits(x: Operands, reach: Reach) -> bool:
+    """Whether these kernels can take the operands, and should."""
+    plain = x.group == 1 and x.either_bias is None and x.segments is None
+    return plain and reach in ((None, None), _CAUSAL) and x.query.shape[1] <= _MOST_QUERIES
 
 
-def gradients(operands: tuple[Array, ...], scale: float, causal: bool) -> list[Array]:
-    return _call(_pull_back, [floats(*x.shape) for x in operands[:3]], operands, scale, causal)
+def output(x: Operands, **options: Any) -> list[Array]:
+    batch, queries, heads, _ = x.query.shape
+    y = floats(batch, queries, heads, x.value.shape[3])
+    return _call(_attend, [y, *[floats(batch, heads, queries)] * 2], x, (), **options)
+
+
+def gradients(x: Operands, saved: Sequence[Array], **options: Any) -> list[Array]:
+    return _call(_pull_back, [floats(*each.shape) for each in x[:3]], x, saved, **options)

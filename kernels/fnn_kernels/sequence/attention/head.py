@@ -1,207 +1,363 @@
-"""What the attention kernels share: one head's operands, and its tiles.
+"""What the attention kernels share: their plan, and one key head's operands.
 
-A panel is a few queries, which lie along the lanes of every tile. So each query's softmax runs
-down a column, and only the queries need transposing. Scratch memory is padded to whole tiles,
-and what is computed from the padding is never used.
+The queries of all the heads that share a key head are the *rows* of one matrix of scores, ordered
+by time. Rows come in *tiles* and tiles in *blocks*. Keys lie along the lanes, in *panels*. A tile
+skips the panels outside its *span*, the range of keys that its rows see.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import (
     Index,
     Ref,
     cdiv,
+    chunks,
     divide,
     even_size,
+    fold,
     loop,
+    maximum,
     minimum,
     odd_lines,
     round_up,
 )
+from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, Format, format_for
 from fnn_kernels.blocks.packing import transpose
-from fnn_kernels.blocks.register_tile import panels, product, tile_rows
-from fnn_kernels.blocks.rows import Part, along, clear, positions
+from fnn_kernels.blocks.precision import Precision, wide
+from fnn_kernels.blocks.register_tile import product, tile_rows
 from fnn_kernels.compiler import current_cpu
-from fnn_kernels.normalization.softmax import masked_logits
+from fnn_kernels.compiler.lowering.rules.functions import polynomial
 from fnn_kernels.pointwise.dropout import masked
+from fnn_kernels.sequence.attention.definition import Operands, Reach
+from fnn_kernels.sequence.attention.visibility import column, entries, entry, positions, visible
 
-_CHUNK_FLOATS = 4096  # Of the keys taken at a time, which stay in the first-level cache.
-_MOST_CHUNK_KEYS = 192
+Span = tuple[Index, Index]  # A start and an end. It is empty unless the start comes first.
 
-
-def lane_tile(columns: int, rows: int) -> tuple[int, int]:
-    """The height and the width, in whole vectors, of tiles that cover a matrix."""
-    width = round_up(panels(columns).size, current_cpu().lanes)
-    return tile_rows(width, rows), width
+_LEAST_PANEL = 16
+_BLOCK_ROWS = 64
+_UNROLL = 4
+# Minimax fits of 2**f on [0, 1], whose relative errors are 1e-7 and 1e-4.
+_POWERS = {
+    FLOAT32: (1.0, 0.69315131, 0.24016445, 0.055799914, 0.0090170293, 0.0018671306),
+    BFLOAT16: (1.0, 0.69511679, 0.22764496, 0.077067073),
+}
 
 
 class Plan(NamedTuple):
-    """A grid step takes every ``parts``-th panel of one head, through a chunk of keys at a time."""
+    """A grid step takes every ``parts``-th block of one key head.
+
+    Attributes:
+        height: The rows in a tile.
+        width: The keys in a panel.
+        tiles: The tiles in a block.
+    """
 
     scale: float
-    causal: bool
+    reach: Reach
+    format: Format
     parts: int
+    height: int
     width: int
-    chunk: int
-    pitch: int
-    """Of the rows of scratch memory that hold a query, a key or a value."""
-    key_rows: int
-    """How many of those hold the keys."""
-    key_unit: int
-    """The keys' gradients come in tiles whose heights divide this, as it does a chunk."""
+    tiles: int
 
     @classmethod
-    def of(cls, query: Array, value: Array, scale: float, causal: bool, parts: int) -> "Plan":
-        keys, depths = value.shape[1], (query.shape[3], value.shape[3])
-        height, width = lane_tile(query.shape[1], keys)
-        tiles = [lane_tile(depth, keys) for depth in depths]
-        unit = math.lcm(2, *(tile[0] for tile in tiles))
-        chunk = even_size(keys, min(_CHUNK_FLOATS / max(depths), _MOST_CHUNK_KEYS), unit)
-        reach = [round_up(depth, tile[1]) for depth, tile in zip(depths, tiles, strict=True)]
-        reach += [round_up(depth, tile_rows(width, depth)) for depth in depths]
-        key_rows = round_up(keys, chunk) + height
-        return cls(scale, causal, parts, width, chunk, odd_lines(max(reach)), key_rows, unit)
+    def of(
+        cls, x: Operands, parts: int, scale: float, reach: Reach, precision: Precision
+    ) -> "Plan":
+        # Integers would need their factors scaled, which sums as short as these do not repay.
+        in_pairs = x.key.shape[3] % 2 == x.value.shape[3] % 2 == 0
+        format = BFLOAT16 if in_pairs and format_for(precision) == BFLOAT16 else FLOAT32
+        cpu = current_cpu()
+        width = min(max(2 * cpu.lanes, _LEAST_PANEL), len(cpu.tile_rows) * cpu.lanes)
+        height = tile_rows(width) // 2 * 2
+        block = even_size(x.query.shape[1] * x.group, _BLOCK_ROWS, height)
+        return cls(scale, reach, format, parts, height, width, block // height)
 
-    def scratch(self, by_key: int, by_query: int, columns: int, strips: int) -> list[tuple]:
-        """So many of each kind: rows of keys, rows of a panel, its transpose, a chunk's scores."""
-        strip = self.chunk + max(current_cpu().tile_rows), self.width
-        shapes = (self.key_rows, self.pitch), (self.width, self.pitch), (self.pitch, self.width)
-        counts = by_key, by_query, columns, strips
-        return [x for x, count in zip((*shapes, strip), counts, strict=True) for _ in range(count)]
+    @property
+    def block(self) -> int:
+        """The rows in a block."""
+        return self.tiles * self.height
+
+    def words(self, *shape: int) -> jax.ShapeDtypeStruct:
+        """Scratch memory for packed factors."""
+        return jax.ShapeDtypeStruct(shape, self.format.word)
+
+    def pitch(self, depth: int) -> int:
+        """Of scratch rows that hold a query, a key or a value."""
+        return odd_lines(depth)
+
+    def panels(self, span: Span) -> Span:
+        """The panels that hold a span of keys."""
+        return divide(span[0], self.width), divide(span[1] + (self.width - 1), self.width)
+
+    def exp(self, x: Array) -> Array:
+        """``exp(x)`` for ``x <= 0``, in fewer instructions, and as exact as the format needs."""
+        power = x * (1 / math.log(2))
+        power = jnp.where(power < -127, -127, power)  # Keeps NaN, and makes `whole` 0.
+        floor = jnp.floor(power)
+        exponent = lax.bitcast_convert_type(floor + (1.5 * 2**23 + 127), np.int32)
+        whole = lax.bitcast_convert_type(exponent << 23, np.float32)
+        return polynomial(power - floor, _POWERS[self.format]) * whole
+
+    def by_keys(self, row: Array) -> Array:
+        """A panel's worth of the last axis as words. Key ``i`` pairs with ``i + width / 2``."""
+        return self.format.pack(jnp.split(row, self.format.group, -1))
+
+    def scores(self, rows_ref: Ref, tile: Index, panel_ref: Ref) -> Array:
+        """A tile of rows that are packed along their depth, times a transposed panel."""
+        rows, zeros = pl.ds(tile * self.height, self.height), jnp.zeros((self.height, self.width))
+        return product(
+            panel_ref.shape[0],
+            lambda k: rows_ref[rows, k],
+            panel_ref.__getitem__,
+            zeros,
+            self.format,
+        )
+
+    def each_strip(self, height: int, depth: int) -> Callable[[Callable[[pl.Slice], None]], None]:
+        """A decorator that cuts ``depth`` into the columns of tiles of this height."""
+        cpu = current_cpu()
+        most = min((cpu.registers - 1) // (height + 1), len(cpu.tile_rows)) * cpu.lanes
+        total = round_up(depth, cpu.lanes)
+        strips = chunks(total, even_size(total, most, cpu.lanes))
+        return lambda body: strips(lambda start, size: body(pl.ds(start, size)))
+
+    def weighted_sums(self, weights_ref: Ref, span: Span, rows_ref: Ref, strip: pl.Slice) -> Array:
+        """A tile of weights times a strip of the keys or values, both packed ``by_keys``."""
+        words, last = self.width // self.format.group, divide(span[1], self.width)
+        start = divide(span[0], self.width) * words
+        end = last * words + minimum(span[1] - last * self.width, words)
+
+        def add(turn: Index, total: Array) -> Array:
+            first = start + turn * _UNROLL
+            left, right = weights_ref.at[:, pl.ds(first, _UNROLL)], rows_ref.at[:, strip]
+            return product(
+                _UNROLL, lambda k: left[:, k], lambda k: right[first + k], total, self.format
+            )
+
+        turns = divide(maximum(end - start, 0) + (_UNROLL - 1), _UNROLL)
+        return fold(turns, add, jnp.zeros((self.height, strip.size)))
+
+    def pack(
+        self,
+        depth: int,
+        rows: Sequence[Callable[[pl.Slice], Array]],
+        along_refs: Sequence[Ref] = (),
+        across_ref: Ref = None,
+    ) -> None:
+        """Packs as many rows as a word has values: each along its depth, and across them all."""
+        words, starts = depth // self.format.group, range(0, depth, depth // self.format.group)
+
+        @along(words)
+        def _(part: pl.Slice) -> None:
+            parts = [pl.ds(start + part.start, part.size) for start in starts]
+            values = [[row(each) for each in parts] for row in rows]
+            for ref, pieces in zip(along_refs, values, strict=False):
+                ref[part] = self.format.pack(pieces)
+            if across_ref is not None:
+                for each, *pieces in zip(parts, *values, strict=True):
+                    across_ref[each] = self.format.pack(pieces)
+
+
+def along(depth: int) -> Callable[[Callable[[pl.Slice], None]], None]:
+    """A decorator that runs its function on disjoint slices that cover a row."""
+    slices = chunks(depth, 4 * current_cpu().lanes)
+    return lambda body: slices(lambda start, size: body(pl.ds(start, size)))
+
+
+def each_of(span: Span) -> Callable[[Callable[[Index], None]], None]:
+    """A decorator that runs its function on each index in a span."""
+    return lambda body: loop(span[1] - span[0])(lambda offset: body(span[0] + offset))
+
+
+def _union(first: Span, second: Span) -> Span:
+    return minimum(first[0], second[0]), maximum(first[1], second[1])
+
+
+class Block(NamedTuple):
+    """Some rows, from ``first`` on. ``spans_ref`` has each tile's span, unless all see all keys."""
+
+    head: "Head"
+    first: Index
+    tiles: Index
+    spans_ref: Ref
+
+    def span(self, tile: Index) -> Span:
+        if self.spans_ref is None:
+            return 0, self.head.keys
+        return self.spans_ref[tile, 0], self.spans_ref[tile, 1]
+
+    def each_panel(self, body: Callable[[Index, Span], None]) -> None:
+        """A decorator that runs ``body(panel, the tiles that need it)``."""
+        plan, keys = self.head.plan, self.head.keys
+        if self.spans_ref is None:
+            loop(cdiv(keys, plan.width))(lambda panel: body(panel, (0, self.tiles)))
+            return
+        whole = fold(self.tiles, lambda tile, span: _union(span, self.span(tile)), (keys, 0))
+
+        @each_of(plan.panels(whole))
+        def _(panel: Index) -> None:
+            def widen(tile: Index, tiles: Span) -> Span:
+                start, end = self.span(tile)
+                meets = (start < (panel + 1) * plan.width) & (end > panel * plan.width)
+                wider = _union(tiles, (tile, tile + 1))
+                return jnp.where(meets, wider[0], tiles[0]), jnp.where(meets, wider[1], tiles[1])
+
+            body(panel, fold(self.tiles, widen, (self.tiles, 0)))
 
 
 class Head(NamedTuple):
-    """The operands, as one grid step sees them. The mask has its queries last, in whole panels."""
+    """The operands, as one grid step sees them, and what ``visibility.survey`` found."""
 
     plan: Plan
     example: Index
-    head: Index
+    key_head: Index
     part: Index
-    query_ref: Ref
-    key_ref: Ref
-    value_ref: Ref
-    mask_ref: Ref
-    sees_ref: Ref
+    x: Operands
+    spans_ref: Ref
     seen_ref: Ref
-    starts_ref: Ref
-    words_ref: Ref
-    gain_ref: Ref
 
     @classmethod
     def split(cls, plan: Plan, refs: tuple[Ref, ...]) -> tuple["Head", tuple[Ref, ...]]:
         """This step's head, and the refs that follow its own."""
-        count = len(cls._fields) - 4
-        return cls(plan, *map(pl.program_id, range(3)), *refs[:count]), refs[count:]
+        x, (spans_ref, seen_ref, *others) = Operands.split(refs)
+        example, key_head, part = map(pl.program_id, range(3))
+        return cls(plan, example, key_head, part, x, spans_ref, seen_ref), tuple(others)
 
-    def of(self, ref: Ref) -> Ref:
-        """This head's ``[time, ...]`` part of an array."""
-        return ref.at[self.example, :, self.head]
+    @property
+    def keys(self) -> int:
+        return self.x.key.shape[1]
 
-    def _shared(self, ref: Ref) -> Ref:
-        return ref.at[self.example, self.head if ref.shape[1] > 1 else 0]
+    @property
+    def rows(self) -> int:
+        return self.x.query.shape[1] * self.x.group
 
-    def each_panel(self, body: Callable[[Index, Index], None]) -> None:
-        """A decorator that runs ``body(first query, queries)`` on this step's panels."""
-        plan, queries = self.plan, self.query_ref.shape[1]
+    def place(self, row: Index) -> tuple[Index, Index]:
+        """A row's query and head. The rows that fill the last tile repeat the last real one."""
+        row = minimum(row, self.rows - 1) if self.rows % self.plan.height else row
+        query, group = divide(row, self.x.group), self.x.group
+        return query, self.key_head if group == 1 else (self.key_head - query) * group + row
 
-        @loop(divide(cdiv(queries, plan.width) + plan.parts - 1 - self.part, plan.parts))
-        def _(turn: Index) -> None:
-            first = (turn * plan.parts + self.part) * plan.width
-            body(first, minimum(plan.width, queries - first))
+    def _span_of(self, row: Index) -> Span:
+        query, head = self.place(row)
+        if self.spans_ref is not None:
+            ref = entry(self.spans_ref, self.example, query, head)
+            return ref[0], ref[1]
+        before, after = self.plan.reach
+        start = 0 if before is None else maximum(query - before, 0)
+        return start, self.keys if after is None else minimum(query + after + 1, self.keys)
 
-    def visible_keys(self, first_query: Index) -> Index:
-        """How many keys a panel needs."""
-        keys = self.key_ref.shape[1]
-        return minimum(keys, first_query + self.plan.width) if self.plan.causal else keys
+    def _span(self, first: Index, count: int) -> Span:
+        if self.spans_ref is None:
+            return self._span_of(first)[0], self._span_of(first + count - 1)[1]
+        count = 1 if self.spans_ref.shape[1:3] == (1, 1) else count
+        return fold(count, lambda i, span: _union(span, self._span_of(first + i)), (self.keys, 0))
 
-    def copy(
-        self,
-        source_ref: Ref,
-        used_ref: Ref,
-        first: Index,
-        count: Index,
-        copy_ref: Ref,
-        scale: float = 1,
-    ) -> None:
-        """Copies rows of an operand, clearing those not in use."""
-        source_ref = self.of(source_ref)
+    def each_block(self, spans_ref: Ref) -> Callable[[Callable[[Block], None]], None]:
+        """A decorator that runs its function on this step's blocks."""
+        plan, tiles = self.plan, cdiv(self.rows, self.plan.height)
+        blocks = cdiv(tiles, plan.tiles)
+        limited = self.spans_ref is not None or plan.reach != (None, None)
 
-        @loop(count)
-        def _(row: Index) -> None:
-            @along(source_ref.shape[1])
-            def _(part: Part) -> None:
-                x = source_ref[first + row, part]
-                if used_ref is not None:
-                    used = self._shared(used_ref)[first + row if used_ref.shape[2] > 1 else 0]
-                    x = jnp.where(used != 0, x, 0)
-                copy_ref[row, part] = x if scale == 1 else x * scale
+        def run(body: Callable[[Block], None], number: Index) -> None:
+            first, whole = number * plan.block, tiles % plan.tiles == 0
+            count = plan.tiles if whole else minimum(plan.tiles, tiles - number * plan.tiles)
 
-    def copy_panel(
-        self,
-        source_ref: Ref,
-        first: Index,
-        count: Index,
-        rows_ref: Ref,
-        panel_ref: Ref,
-        scale: float = 1,
-    ) -> None:
-        """Copies a row for each of a panel's queries, zeros for any it lacks, and transposes it."""
-        self.copy(source_ref, self.sees_ref, first, count, rows_ref, scale)
-        loop(self.plan.width - count)(lambda row: clear(rows_ref.at[count + row]))
-        transpose(rows_ref, panel_ref)
+            @loop(count if limited else 0)
+            def _(tile: Index) -> None:
+                span = self._span(first + tile * plan.height, plan.height)
+                spans_ref[tile, 0], spans_ref[tile, 1] = map(jnp.int32, span)
 
-    def copy_keys(self, keys_ref: Ref, values_ref: Ref) -> None:
-        for source_ref, copy_ref in ((self.key_ref, keys_ref), (self.value_ref, values_ref)):
-            self.copy(source_ref, self.seen_ref, 0, source_ref.shape[1], copy_ref)
+            body(Block(self, first, count, spans_ref if limited else None))
 
-    def store(self, rows_ref: Ref, first: Index, count: Index, target_ref: Ref) -> None:
-        """Copies rows of scratch memory to ``[time, depth]``."""
+        if plan.parts == 1:
+            return lambda body: loop(blocks)(lambda number: run(body, number))
+        turns = loop(divide(blocks + plan.parts - 1 - self.part, plan.parts))
+        return lambda body: turns(lambda turn: run(body, turn * plan.parts + self.part))
 
-        @loop(count)
-        def _(row: Index) -> None:
-            @along(target_ref.shape[1])
-            def _(part: Part) -> None:
-                target_ref[first + row, part] = rows_ref[row, part]
+    def query_row(self, ref: Ref, row: Index, factor: Any = None) -> Callable[[pl.Slice], Array]:
+        """Reads a row of an array shaped like the queries: zeros, unless it sees a key."""
+        used = [row < self.rows] if self.rows % self.plan.height else []
+        if self.spans_ref is not None:
+            used.append(jnp.less(*self._span_of(row)))
+        return _reader(ref.at[self.example, *self.place(row)], used, factor)
 
-    def masked(self, scores: Array, key: Index, first_query: Index) -> Array:
-        """One key's scores, with ``-inf`` for the queries that may not see it."""
-        queries = pl.ds(first_query, self.plan.width)
-        if self.mask_ref is not None:
-            row = minimum(key, self.key_ref.shape[1] - 1)
-            columns = queries if self.mask_ref.shape[3] > 1 else 0
-            scores = masked_logits(scores, self._shared(self.mask_ref)[row, columns] != 0)
-        return masked_logits(scores, positions(queries) >= key if self.plan.causal else None)
+    def _key_row(self, ref: Ref, key: Index) -> Callable[[pl.Slice], Array]:
+        used = [key < self.keys] if self.keys % self.plan.width else []
+        if self.seen_ref is not None:
+            head = self.key_head if self.seen_ref.shape[1] > 1 else 0
+            used = [self.seen_ref[self.example, head, key] != 0]
+        key = minimum(key, self.keys - 1) if self.keys % self.plan.width else key
+        return _reader(ref.at[self.example, key, self.key_head], used, None)
 
-    def dropped(self, weights: Array, key: Index, first_query: Index) -> Array:
-        """One key's weights after dropout."""
-        if self.starts_ref is None:
+    def pack_keys(self, source_ref: Ref, panels_ref: Ref, rows_ref: Ref, spare_ref: Ref) -> None:
+        """Packs keys or values into transposed panels, into rows ``by_keys``, or both ways."""
+        plan, words = self.plan, self.plan.width // self.plan.format.group
+        span = (0, self.keys) if self.spans_ref is None else self._span(0, self.rows)
+
+        @each_of(plan.panels(span))
+        def _(panel: Index) -> None:
+            @loop(words)
+            def _(word: Index) -> None:
+                keys = [word + start for start in range(0, plan.width, words)]
+                plan.pack(
+                    source_ref.shape[3],
+                    [self._key_row(source_ref, panel * plan.width + key) for key in keys],
+                    [] if panels_ref is None else [spare_ref.at[key] for key in keys],
+                    None if rows_ref is None else rows_ref.at[panel * words + word],
+                )
+
+            if panels_ref is not None:
+                transpose(spare_ref, panels_ref.at[panel])
+
+    def each_real_row(self, first: Index) -> Callable[[Callable[[Index], None]], None]:
+        """A decorator that runs its function on each row of a tile, counted from ``first``."""
+        height = self.plan.height
+        return loop(minimum(height, self.rows - first) if self.rows % height else height)
+
+    def logits(self, scores: Array, first: Index, panel: Index) -> Array:
+        """Some rows of a panel's scores, with their bias, and ``-inf`` where a key is hidden."""
+        places = [self.place(first + row) for row in range(len(scores))]
+        keys = pl.ds(panel * self.plan.width, self.plan.width)
+        if self.x.either_bias is not None:
+            scores += wide(entries(self.x.either_bias, self.example, places, keys))
+        sees = visible(self.x, self.plan.reach, self.example, places, keys)
+        return scores if sees is None else jnp.where(sees, scores, -jnp.inf)
+
+    def dropped(self, weights: Array, first: Index, panel: Index) -> Array:
+        """Some rows of a panel's weights after dropout."""
+        x, width = self.x, self.plan.width
+        if x.starts is None:
             return weights
-        rows = positions(pl.ds(self.head * self.query_ref.shape[1] + first_query, self.plan.width))
-        offsets = rows.astype(jnp.uint32) * self.key_ref.shape[1] + jnp.uint32(key)
-        return masked(
-            weights, self.starts_ref[self.example] + offsets, self.words_ref, self.gain_ref
-        )
+        places = (self.place(first + row) for row in range(len(weights)))
+        rows = column([head * x.query.shape[1] + query for query, head in places])
+        starts = x.starts[self.example] + rows.astype(jnp.uint32) * self.keys
+        keys = positions(pl.ds(panel * width, width)).astype(jnp.uint32)
+        return masked(weights, starts + keys, x.words, x.gain)
 
 
-def multiply(
-    rows: Index,
-    height: int,
-    depth: Index,
-    left: Callable[[Part, Index], Array],
-    right_ref: Ref,
-    out_ref: Ref,
-    start: Callable[[Array], Array] | None = None,
-) -> None:
-    """Stores ``left @ right`` in tiles as wide as ``right``, plus ``start`` of what is there."""
+def _reader(row_ref: Ref, used: Sequence[Any], factor: Any) -> Callable[[pl.Slice], Array]:
+    def read(part: pl.Slice) -> Array:
+        values = row_ref[part] if factor is None else wide(row_ref[part]) * factor
+        # A weight of 0 would not hide a NaN from the products.
+        for condition in used:
+            values = jnp.where(condition, values, 0)
+        return values
 
-    @loop(divide(rows + (height - 1), height))
-    def _(tile: Index) -> None:
-        down = pl.ds(tile * height, height)
-        total = start(out_ref[down]) if start else jnp.zeros((height, right_ref.shape[1]))
-        out_ref[down] = product(depth, lambda k: left(down, k), lambda k: right_ref[k], total)
+    return read
+
+
+def copy_row(source_ref: Ref, target_ref: Ref) -> None:
+    """Fills a row of a result from the start of a row of scratch memory."""
+
+    @along(target_ref.shape[0])
+    def _(part: pl.Slice) -> None:
+        target_ref[part] = source_ref[part].astype(target_ref.dtype)
