@@ -28,12 +28,17 @@ class Layers:
         kernel = self.weight("conv", window, window, x.shape[-1] // groups, outputs)
         return kernel, self.weight("bias", outputs) if bias else None
 
-    def feed_forward(self, x, inner):
-        return self.dense(self.dense(x, inner, activation="gelu"), x.shape[-1])
+    def added(self, residual, x, *, bias=True):
+        """``residual`` plus a dense layer of ``x``."""
+        return residual + self.dense(x, residual.shape[-1], bias=bias)
 
-    def gated_feed_forward(self, x, inner):
+    def feed_forward(self, x, inner, residual=None):
+        y = self.dense(self.dense(x, inner, activation="gelu"), x.shape[-1])
+        return y if residual is None else residual + y
+
+    def gated_feed_forward(self, x, inner, residual):
         gate = self.dense(x, inner, bias=False, activation="silu")
-        return self.dense(gate * self.dense(x, inner, bias=False), x.shape[-1], bias=False)
+        return self.added(residual, gate * self.dense(x, inner, bias=False), bias=False)
 
     def heads(self, x, counts, depth, bias):
         """Queries, keys and values, each ``[batch, time, count, depth]``."""
@@ -85,8 +90,8 @@ def vit(nn, x, *, patch, width, heads, depth):
     x = x + nn.weight("table", *x.shape[1:])
     for _ in range(depth):
         y = nn.attention(*nn.heads(nn.layer_norm(x), [heads] * 3, width // heads, bias=True))
-        x = x + nn.dense(y.reshape(x.shape), width)
-        x = x + nn.feed_forward(nn.layer_norm(x), 4 * width)
+        x = nn.added(x, y.reshape(x.shape))
+        x = nn.feed_forward(nn.layer_norm(x), 4 * width, x)
     return nn.dense(nn.average(nn.layer_norm(x)), CLASSES)
 
 
@@ -95,8 +100,8 @@ def bert(nn, ids, *, symbols, width, heads, depth):
     x = nn.layer_norm(nn.embed(ids, symbols, width) + nn.weight("table", ids.shape[1], width))
     for _ in range(depth):
         y = nn.attention(*nn.heads(x, [heads] * 3, width // heads, bias=True), mask=mask)
-        x = nn.layer_norm(nn.dense(y.reshape(x.shape), width), x)
-        x = nn.layer_norm(nn.feed_forward(x, 4 * width), x)
+        x = nn.layer_norm(nn.added(x, y.reshape(x.shape)))
+        x = nn.layer_norm(nn.feed_forward(x, 4 * width, x))
     return nn.dense(nn.dense(x[:, 0], width, activation="tanh"), CLASSES)
 
 
@@ -105,8 +110,8 @@ def llama(nn, ids, *, symbols, width, heads, shared, inner, depth):
     for _ in range(depth):
         q, k, v = nn.heads(nn.rms_norm(x), (heads, shared, shared), width // heads, bias=False)
         y = nn.attention(nn.rotary(q), nn.rotary(k), v, causal=True)
-        x = x + nn.dense(y.reshape(x.shape), width, bias=False)
-        x = x + nn.gated_feed_forward(nn.rms_norm(x), inner)
+        x = nn.added(x, y.reshape(x.shape), bias=False)
+        x = nn.gated_feed_forward(nn.rms_norm(x), inner, x)
     return nn.dense(nn.rms_norm(x), symbols, bias=False)
 
 

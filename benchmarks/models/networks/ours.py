@@ -11,6 +11,23 @@ class Ours(Layers):
     def dense(self, x, outputs, *, bias=True, activation=None):
         return ops.dense(x, *self.dense_weights(x.shape[-1], outputs, bias), activation=activation)
 
+    def added(self, residual, x, *, bias=True):
+        weights = self.dense_weights(x.shape[-1], residual.shape[-1], bias)
+        return ops.dense(x, *weights, residual=residual)
+
+    def feed_forward(self, x, inner, residual=None):
+        widen, widen_bias = self.dense_weights(x.shape[-1], inner, True)
+        narrow, narrow_bias = self.dense_weights(inner, x.shape[-1], True)
+        weights = widen, narrow, widen_bias, narrow_bias
+        return ops.feed_forward(x, *weights, activation="gelu", residual=residual)
+
+    def gated_feed_forward(self, x, inner, residual):
+        gate, widen = (self.weight("dense", x.shape[-1], inner) for _ in range(2))
+        narrow = self.weight("dense", inner, x.shape[-1])
+        return ops.feed_forward(
+            x, widen, narrow, activation="silu", gate_kernel=gate, residual=residual
+        )
+
     def conv(self, x, outputs, window, *, stride=1, groups=1, bias=True):
         weights = self.conv_weights(x, outputs, window, groups, bias)
         padding = 0 if stride == window else window // 2
