@@ -14,7 +14,7 @@ from functional_nn.kann._format import Weights
 from functional_nn.kann._graph import Flag, FormatError, Graph, Role, Shape
 from functional_nn.models._parts import Flatten, GlobalAvgPool, MaxPool2d
 from functional_nn.ops.core._checks import check_choice
-from functional_nn.ops.spatial._windows import make_windows
+from functional_nn.ops.spatial._windows import make_axes
 
 Cost = Literal["mse", "ce_multi", "ce_bin", "ce_bin_neg"]
 
@@ -255,7 +255,7 @@ class _Writer(Builder):
         """Pads and crops ``x`` until the windows cover it exactly, and gives their parameters."""
         ours = jax.ShapeDtypeStruct((1, *self.example[1:], self.example[0]), jnp.float32)
         try:
-            axes = make_windows("it", ours, window, stride, padding)[-len(window) :]  # type: ignore[arg-type]
+            axes = make_axes("it", ours, window, stride, padding)  # type: ignore[arg-type]
         except ValueError:
             raise _Unsupported(
                 f"its window is larger than examples of shape {ours.shape[1:]}"

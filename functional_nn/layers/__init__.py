@@ -1,7 +1,14 @@
 """Flax NNX modules that hold parameters and state, and leave the arithmetic to `ops`."""
 
 from functional_nn.layers._attention import MultiHeadAttention
-from functional_nn.layers._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from functional_nn.layers._convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from functional_nn.layers._dense import Dense, FeedForward
 from functional_nn.layers._dropout import Dropout
 from functional_nn.layers._embedding import Embedding
@@ -16,8 +23,10 @@ __all__ = [
     "Bidirectional",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "Dense",
     "Dropout",
     "Embedding",

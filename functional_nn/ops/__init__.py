@@ -142,16 +142,20 @@ from functional_nn.ops.sequence._rotary import rotary
 from functional_nn.ops.spatial._convolution import (
     conv1d,
     conv2d,
+    conv3d,
     conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
 )
 from functional_nn.ops.spatial._pooling import (
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     global_avg_pool,
     masked_max_pool1d,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from functional_nn.ops.spatial._resize import resize
 
@@ -176,6 +180,7 @@ __all__ = [
     "average",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy",
     "broadcast_to",
@@ -188,8 +193,10 @@ __all__ = [
     "constant_power",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cos",
     "cross_entropy",
     "dense",
@@ -249,6 +256,7 @@ __all__ = [
     "masked_max_pool1d",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "maximum_of",
     "minimum",

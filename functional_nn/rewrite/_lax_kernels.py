@@ -14,7 +14,8 @@ from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 from jax import Array, lax
 from jax.extend.core import Primitive, primitives
 
-from functional_nn.ops.spatial._convolution import is_exact, transpose_kernel
+from functional_nn.ops.core._precision import resolve_precision
+from functional_nn.ops.spatial._convolution import transpose_kernel
 from functional_nn.ops.spatial._windows import as_plane
 
 Pairs = Sequence[tuple[int, int]]
@@ -85,8 +86,8 @@ def _convolution(
         return None
     if lhs.ndim == 3:
         x, kernel = x[:, None], kernel[None]
-    exact = any(is_exact("accelerate", each) for each in precision or (None,))
-    conv = Convolution(windows, feature_group_count, exact)
+    asked = [resolve_precision("accelerate", each, x, kernel) for each in precision or (None,)]
+    conv = Convolution(windows, feature_group_count, "highest" if "highest" in asked else asked[0])
 
     if max(lhs_dilation) > 1:
         if max(window_strides) > 1 or batch_group_count > 1:
@@ -95,7 +96,7 @@ def _convolution(
     elif batch_group_count > 1 or _is_kernel_gradient(windows, is_transposed=batch > feature):
         y = _as_kernel_gradient(conv, x, kernel, batch_group_count)
     else:
-        y = convolution.output(x, kernel, None, conv=conv, relu=False)
+        y = convolution.convolve(x, kernel, conv=conv)
     y = y[:, 0] if lhs.ndim == 3 else y
     return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
 
@@ -116,7 +117,7 @@ def _as_input_gradient(conv: Convolution, dy: Array, kernel: Array, steps: Seque
     windows = Windows(*(_uncropped(axis._replace(stride=step)) for axis, step in mirrored))
     forward_kernel = transpose_kernel(kernel, conv.groups)
     forward = conv._replace(windows=windows)
-    return convolution.input_gradient(dy, forward_kernel, None, conv=forward, relu=False)
+    return convolution.convolve(dy, forward_kernel, conv=forward, transposed=True)
 
 
 def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: int) -> Array:
@@ -131,7 +132,7 @@ def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: 
     split = lhs.reshape(channels, height, width, conv.groups, -1)
     x = split.transpose(4, 1, 2, 3, 0).reshape(-1, height, width, conv.groups * channels)
     windows = Windows(*map(forward_axis, conv.windows))
-    forward = Convolution(windows, conv.groups * batch_groups, conv.exact)
+    forward = Convolution(windows, conv.groups * batch_groups, conv.precision)
     return jnp.moveaxis(convolution.kernel_gradient(x, jnp.moveaxis(dy, 2, 0), conv=forward), 2, 0)
 
 

@@ -17,7 +17,7 @@ from functional_nn import accelerate
 from tests.ops.table import run_once
 from tests.support.definitions import without_kernels  # noqa: F401
 
-CONVOLUTION = {convolution.output, convolution.input_gradient, convolution.kernel_gradient}
+CONVOLUTION = {convolution.result, convolution.kernel_gradient}
 MAX_POOLING = {pooling.maximum, pooling.maximum_with_positions, pooling.maximum_gradient}
 SUM_POOLING = {pooling.total, pooling.total_gradient}
 

@@ -1,32 +1,38 @@
 """Convolution and transposed convolution."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.spatial.geometry import Axis, Convolution
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from functional_nn.ops.core._checks import as_floating, check_choice, check_rank, check_shape
+from functional_nn.ops.core._checks import as_floating, check_rank, check_shape
 from functional_nn.ops.core._compiled import compiled
+from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
 from functional_nn.ops.pointwise._named_activations import activation_function
+from functional_nn.ops.spatial._borders import BORDERS, with_borders
 from functional_nn.ops.spatial._convolution_rules import Pass, convolve
+from functional_nn.ops.spatial._volumes import convolve_volumes
 from functional_nn.ops.spatial._windows import (
+    ZERO_PADDINGS,
     Padding,
     Sizes,
     as_plane,
-    make_windows,
+    make_axes,
     pad_axes,
     per_axis,
     spatial_layout,
 )
 
-Precision = str | lax.Precision | None
+_operator = partial(compiled, traced=("residual",))
 
 
-@compiled
+@_operator
 def conv2d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -36,8 +42,9 @@ def conv2d(
     padding: Padding = "SAME",
     dilation: Sizes = 1,
     groups: int = 1,
+    residual: ArrayLike | None = None,
     activation: str | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
     """Cross-correlates images with a kernel, which is not flipped.
@@ -51,12 +58,15 @@ def conv2d(
         kernel: ``[window height, window width, channels / groups, output channels]``.
         bias: ``[output channels]``.
         stride: The step between windows, for both axes or for each.
-        padding: ``"SAME"``, ``"VALID"``, an integer, or a ``(before, after)`` pair for each axis.
+        padding: ``"SAME"``, ``"VALID"``, an integer, or a ``(before, after)`` pair for each axis,
+            all of which pad with zeros. ``"REFLECT"`` and ``"CIRCULAR"`` centre the window, and
+            fill the border by mirroring the input or by wrapping it around, as Flax does.
         dilation: The step between a window's taps.
         groups: Splits the input and output channels into this many independent groups.
+        residual: An array of the result's shape, added before the activation.
         activation: A name such as ``"relu"``, or ``None``.
-        precision: ``"highest"`` rules out Winograd's algorithm. Follows JAX's
-            ``default_matmul_precision`` by default.
+        precision: ``"bfloat16"`` allows 16-bit products, and ``"highest"`` rules out Winograd's
+            algorithm. Follows JAX's ``default_matmul_precision`` by default.
         implementation: ``"xla"`` or ``"pallas"`` forces one, and raises if it cannot run.
 
     Returns:
@@ -67,10 +77,10 @@ def conv2d(
         [4.0, 4.0, 4.0, 4.0]
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _checked_convolution("conv2d", 2, False, x, kernel, bias, *options)
+    return _checked_convolution("conv2d", 2, False, x, kernel, bias, residual, *options)
 
 
-@compiled
+@_operator
 def conv1d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -80,20 +90,50 @@ def conv1d(
     padding: Padding = "SAME",
     dilation: Sizes = 1,
     groups: int = 1,
+    residual: ArrayLike | None = None,
     activation: str | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
     """Cross-correlation along one axis: ``y[n, i, k] = sum(x[n, i*s + a*d, c] * kernel[a, c, k])``.
 
     ``x`` is ``[batch, length, channels]`` and ``kernel`` is ``[window, channels / groups, output
-    channels]``. The options and the gradients are those of ``conv2d``.
+    channels]``. The options and the gradients are those of ``conv2d``. With ``padding="CAUSAL"``
+    all the zeros go in front, so that no output sees a later input.
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _checked_convolution("conv1d", 1, False, x, kernel, bias, *options)
+    return _checked_convolution("conv1d", 1, False, x, kernel, bias, residual, *options)
 
 
-@compiled
+@_operator
+def conv3d(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "SAME",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Cross-correlation over volumes.
+
+    ``x`` is ``[batch, depth, height, width, channels]`` and ``kernel`` is ``[*window, channels /
+    groups, output channels]``. The options and the gradients are those of ``conv2d``.
+
+    Example:
+        >>> conv3d(jnp.ones((1, 4, 6, 6, 2)), jnp.ones((3, 3, 3, 2, 5)), stride=2).shape
+        (1, 2, 3, 3, 5)
+    """
+    options = stride, padding, dilation, groups, activation, precision, implementation
+    return _checked_convolution("conv3d", 3, False, x, kernel, bias, residual, *options)
+
+
+@_operator
 def conv_transpose2d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -103,8 +143,9 @@ def conv_transpose2d(
     padding: Padding = "SAME",
     dilation: Sizes = 1,
     groups: int = 1,
+    residual: ArrayLike | None = None,
     activation: str | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
     """Transposed convolution: cross-correlates ``x`` with ``stride - 1`` zeros between its pixels.
@@ -119,10 +160,10 @@ def conv_transpose2d(
         (1, 8, 8, 2)
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _checked_convolution("conv_transpose2d", 2, True, x, kernel, bias, *options)
+    return _checked_convolution("conv_transpose2d", 2, True, x, kernel, bias, residual, *options)
 
 
-@compiled
+@_operator
 def conv_transpose1d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -132,8 +173,9 @@ def conv_transpose1d(
     padding: Padding = "SAME",
     dilation: Sizes = 1,
     groups: int = 1,
+    residual: ArrayLike | None = None,
     activation: str | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
     """Transposed convolution along one axis: cross-correlates ``x`` spread out by ``stride``.
@@ -141,17 +183,30 @@ def conv_transpose1d(
     Shapes are those of ``conv1d``; the options and the gradients are those of ``conv_transpose2d``.
     """
     options = stride, padding, dilation, groups, activation, precision, implementation
-    return _checked_convolution("conv_transpose1d", 1, True, x, kernel, bias, *options)
+    return _checked_convolution("conv_transpose1d", 1, True, x, kernel, bias, residual, *options)
 
 
-def is_exact(op: str, precision: Precision) -> bool:
-    """Whether ``precision``, or else JAX's default, asks for direct convolution."""
-    if precision is not None:
-        name = precision.name.lower() if isinstance(precision, lax.Precision) else precision
-        check_choice(op, name, ("default", "high", "highest", "float32"), "precision")
-    else:
-        name = jax.default_matmul_precision.value
-    return name in ("highest", "float32", "F32_F32_F32")
+@_operator
+def conv_transpose3d(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "SAME",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Transposed convolution over volumes: cross-correlates ``x`` spread out by ``stride``.
+
+    Shapes are those of ``conv3d``; the options and the gradients are those of ``conv_transpose2d``.
+    """
+    options = stride, padding, dilation, groups, activation, precision, implementation
+    return _checked_convolution("conv_transpose3d", 3, True, x, kernel, bias, residual, *options)
 
 
 def _checked_convolution(
@@ -161,35 +216,44 @@ def _checked_convolution(
     x: ArrayLike,
     kernel: ArrayLike,
     bias: ArrayLike | None,
+    residual: ArrayLike | None,
     stride: Sizes,
     padding: Padding,
     dilation: Sizes,
     groups: int,
     activation: str | None,
-    precision: Precision,
+    precision: PrecisionLike,
     implementation: Implementation,
 ) -> Array:
-    activate = activation_function(op, activation)
-    x, kernel, bias = _checked_operands(op, rank, x, kernel, bias, groups)
-    window = kernel.shape[:rank]
+    activation_function(op, activation)
+    x, kernel, bias, residual = _checked_operands(op, rank, groups, x, kernel, bias, residual)
+    window, outputs = kernel.shape[:rank], kernel.shape[-1]
     if transposed:
-        windows = as_plane(_spreading_axes(op, x, window, stride, padding, dilation))
-    else:
-        windows = make_windows(op, x, window, stride, padding, dilation)
-    if rank == 1:
-        x, kernel = x[:, None], kernel[None]
-    if transposed:
+        axes = _spreading_axes(op, x, window, stride, padding, dilation)
         kernel = transpose_kernel(kernel, groups)
-    conv = Convolution(windows, groups, is_exact(op, precision))
-    relu = activation == "relu"
-    y = convolve(Pass(conv, transposed, relu, implementation), x, kernel, bias)
-    y = y if relu else activate(y)
-    return y[:, 0] if rank == 1 else y
+    else:
+        axes = make_axes(op, x, window, stride, padding, dilation, (*ZERO_PADDINGS, *BORDERS))
+    if isinstance(padding, str) and padding.upper() in BORDERS:
+        x = with_borders(BORDERS[padding.upper()], tuple(axes), x)
+        axes = make_axes(op, x, window, stride, "VALID", dilation)
+    if residual is not None:
+        sizes = (axis.size if transposed else axis.outputs for axis in axes)
+        check_shape(op, residual, (x.shape[0], *sizes, outputs), "residual")
+
+    conv = Convolution(as_plane(axes), groups, resolve_precision(op, precision, x, kernel))
+    options = Pass(conv, transposed, activation, implementation)
+    if rank == 3:
+        return convolve_volumes(axes[0], options, x, kernel, bias, residual)
+    if rank == 2:
+        return convolve(options, x, kernel, bias, residual)
+    residual = None if residual is None else residual[:, None]
+    return convolve(options, x[:, None], kernel[None], bias, residual)[:, 0]
 
 
 def _checked_operands(
-    op: str, rank: int, x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, groups: int
-) -> tuple[Array, Array, Array | None]:
+    op: str, rank: int, groups: int, x: ArrayLike, kernel: ArrayLike, bias: Any, residual: Any
+) -> list[Any]:
+    """The four arrays, in their common dtype."""
     x, kernel = as_floating(op, x), as_floating(op, kernel, "kernel")
     check_rank(op, x, rank + 2, layout=spatial_layout(rank))
     check_rank(op, kernel, rank + 2, "kernel", "[*window, channels / groups, output channels]")
@@ -206,13 +270,12 @@ def _checked_operands(
         )
     if 0 in kernel.shape[:rank]:
         raise ValueError(f"{op}: kernel of shape {kernel.shape} has an empty window.")
-    if bias is None:
-        dtype = jnp.result_type(x, kernel)
-        return x.astype(dtype), kernel.astype(dtype), None
-    bias = as_floating(op, bias, "bias")
-    check_shape(op, bias, kernel.shape[-1:], "bias")
-    dtype = jnp.result_type(x, kernel, bias)
-    return x.astype(dtype), kernel.astype(dtype), bias.astype(dtype)
+    if bias is not None:
+        bias = as_floating(op, bias, "bias")
+        check_shape(op, bias, kernel.shape[-1:], "bias")
+    arrays = [x, kernel, bias, None if residual is None else as_floating(op, residual, "residual")]
+    dtype = jnp.result_type(*jax.tree.leaves(arrays))
+    return jax.tree.map(lambda array: array.astype(dtype), arrays)
 
 
 def _spreading_axes(
@@ -226,7 +289,7 @@ def _spreading_axes(
         for size, taps, step, spacing in zip(x.shape[1:-1], window, strides, dilations, strict=True)
     ]
     axes = []
-    for axis, step in zip(pad_axes(op, spread, padding), strides, strict=True):
+    for axis, step in zip(pad_axes(op, spread, padding, ("SAME", "VALID")), strides, strict=True):
         if isinstance(padding, str):
             total, before = axis.span + step - 2, axis.span - 1
             if padding.upper() == "VALID":
@@ -245,6 +308,6 @@ def _spreading_axes(
 
 def transpose_kernel(kernel: Array, groups: int) -> Array:
     """Flips the window, and exchanges the input and output channels within each group."""
-    height, width, inputs, outputs = kernel.shape
-    split = kernel[::-1, ::-1].reshape(height, width, inputs, groups, outputs // groups)
-    return split.transpose(0, 1, 4, 3, 2).reshape(height, width, outputs // groups, groups * inputs)
+    *window, inputs, outputs = kernel.shape
+    split = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, outputs // groups)
+    return split.swapaxes(-1, -3).reshape(*window, outputs // groups, groups * inputs)

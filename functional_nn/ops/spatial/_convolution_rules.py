@@ -5,16 +5,16 @@ trilinear form. So each one's rule is the other two, and derivatives of any orde
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.pointwise.activations import ACTIVATIONS
 from fnn_kernels.reductions import bias as bias_kernels
 from fnn_kernels.spatial import convolution
 from fnn_kernels.spatial.geometry import Convolution
-from jax import Array, lax
+from jax import Array
 
 from functional_nn.ops.core._differentiable import differentiable
-from functional_nn.ops.core._rowwise import rowwise
 
 _Saved = tuple[Array, Array, Array | None]
 
@@ -24,41 +24,40 @@ class Pass(NamedTuple):
 
     conv: Convolution
     transposed: bool = False
-    relu: bool = False
+    activation: str | None = None
     implementation: Implementation = None
 
 
-def convolve(options: Pass, x: Array, kernel: Array, bias: Array | None = None) -> Array:
-    return rowwise(_convolve, options, x, kernel, bias)
+@partial(differentiable, static=(0,), batch=convolution.result.batch)
+def convolve(
+    options: Pass, x: Array, kernel: Array, bias: Array | None, residual: Array | None
+) -> Array:
+    """``activation(convolution + bias + residual)``."""
+    return convolution.convolve(x, kernel, bias, residual, **options._asdict())
 
 
-@partial(differentiable, static=(0,))
-def _convolve(options: Pass, x: Array, kernel: Array, bias: Array | None) -> Array:
-    conv, transposed, relu, implementation = options
-    operation = convolution.input_gradient if transposed else convolution.output
-    return operation(x, kernel, bias, conv=conv, relu=relu, implementation=implementation)
+def _convolve_fwd(options: Pass, x: Array, kernel: Array, *added: Any) -> tuple[Array, _Saved]:
+    if ACTIVATIONS[options.activation].from_output:
+        y = convolve(options, x, kernel, *added)
+        return y, (x, kernel, y if options.activation else None)
+    y, kept = convolution.convolve(x, kernel, *added, keeps=True, **options._asdict())
+    return y, (x, kernel, kept)
 
 
-def _convolve_fwd(
-    options: Pass, x: Array, kernel: Array, bias: Array | None
-) -> tuple[Array, _Saved]:
-    y = _convolve(options, x, kernel, bias)
-    return y, (x, kernel, y if options.relu else None)
-
-
-def _convolve_bwd(options: Pass, saved: _Saved, dy: Array) -> tuple[Array, Array, Array]:
-    (x, kernel, y), (conv, transposed, _, implementation) = saved, options
-    if y is None:
+def _convolve_bwd(options: Pass, saved: _Saved, dy: Array) -> tuple[Array, Array, Array, Array]:
+    (x, kernel, kept), (conv, transposed, activation, implementation) = saved, options
+    if kept is None:
         dbias = bias_kernels.bias_gradient(dy, implementation=implementation)
     else:
-        y = lax.stop_gradient(y)
-        dy, dbias = bias_kernels.relu_gradient(dy, y, implementation=implementation)
-    dx = _convolve(Pass(conv, not transposed, False, implementation), dy, kernel, None)
+        dy, dbias = bias_kernels.activation_gradient(
+            dy, kept, activation=activation, implementation=implementation
+        )
+    dx = convolve(Pass(conv, not transposed, None, implementation), dy, kernel, None, None)
     dkernel = kernel_gradient(conv, implementation, *((dy, x) if transposed else (x, dy)))
-    return dx, dkernel, dbias
+    return dx, dkernel, dbias, dy
 
 
-_convolve.defvjp(_convolve_fwd, _convolve_bwd)
+convolve.defvjp(_convolve_fwd, _convolve_bwd)
 
 
 @partial(differentiable, static=(0, 1))
@@ -79,8 +78,8 @@ def _kernel_gradient_bwd(
     conv: Convolution, implementation: Implementation, saved: tuple[Array, Array], ddkernel: Array
 ) -> tuple[Array, Array]:
     x, dy = saved
-    dx = _convolve(Pass(conv, True, False, implementation), dy, ddkernel, None)
-    return dx, _convolve(Pass(conv, False, False, implementation), x, ddkernel, None)
+    dx = convolve(Pass(conv, True, None, implementation), dy, ddkernel, None, None)
+    return dx, convolve(Pass(conv, False, None, implementation), x, ddkernel, None, None)
 
 
 kernel_gradient.defvjp(_kernel_gradient_fwd, _kernel_gradient_bwd)

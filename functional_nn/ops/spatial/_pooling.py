@@ -1,11 +1,13 @@
 """Max and average pooling."""
 
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.spatial import pooling
-from fnn_kernels.spatial.geometry import Windows
+from fnn_kernels.spatial.geometry import Axis, Windows
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,7 +17,9 @@ from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.spatial._windows import (
     Padding,
     Sizes,
-    make_windows,
+    as_plane,
+    check_spatial,
+    make_axes,
     per_axis,
     spatial_layout,
 )
@@ -46,8 +50,8 @@ def max_pool2d(
         >>> max_pool2d(jnp.arange(8.0).reshape(1, 2, 4, 1), 2).ravel().tolist()
         [5.0, 7.0]
     """
-    x, windows = _checked("max_pool2d", 2, x, window, stride, padding)
-    return maximum(windows, implementation, x)
+    x, axes = _checked("max_pool2d", 2, x, window, stride, padding)
+    return _pooled(x, axes, partial(_maxima, implementation))
 
 
 @partial(compiled, static=("window",))
@@ -63,8 +67,25 @@ def max_pool1d(
 
     The options are those of ``max_pool2d``.
     """
-    x, windows = _checked("max_pool1d", 1, x, window, stride, padding)
-    return maximum(windows, implementation, x[:, None])[:, 0]
+    x, axes = _checked("max_pool1d", 1, x, window, stride, padding)
+    return _pooled(x, axes, partial(_maxima, implementation))
+
+
+@partial(compiled, static=("window",))
+def max_pool3d(
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "VALID",
+    implementation: Implementation = None,
+) -> Array:
+    """The maximum of each window of ``[batch, depth, height, width, channels]``.
+
+    The first maximum gets the gradient. The options are those of ``max_pool2d``.
+    """
+    x, axes = _checked("max_pool3d", 3, x, window, stride, padding)
+    return _pooled(x, axes, partial(_maxima, implementation))
 
 
 @partial(compiled, static=("window",))
@@ -87,8 +108,8 @@ def avg_pool2d(
         >>> avg_pool2d(x, (1, 2), stride=1, padding="SAME").ravel().tolist()
         [1.5, 2.0]
     """
-    x, windows = _checked("avg_pool2d", 2, x, window, stride, padding)
-    return total(windows, implementation, _divisor(windows, count_padding), x)
+    x, axes = _checked("avg_pool2d", 2, x, window, stride, padding)
+    return _pooled(x, axes, partial(_means, implementation, count_padding))
 
 
 @partial(compiled, static=("window",))
@@ -105,26 +126,41 @@ def avg_pool1d(
 
     The options are those of ``avg_pool2d``.
     """
-    x, windows = _checked("avg_pool1d", 1, x, window, stride, padding)
-    return total(windows, implementation, _divisor(windows, count_padding), x[:, None])[:, 0]
+    x, axes = _checked("avg_pool1d", 1, x, window, stride, padding)
+    return _pooled(x, axes, partial(_means, implementation, count_padding))
+
+
+@partial(compiled, static=("window",))
+def avg_pool3d(
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "VALID",
+    count_padding: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The mean of each window of ``[batch, depth, height, width, channels]``.
+
+    A window's values share its gradient. The options are those of ``avg_pool2d``.
+    """
+    x, axes = _checked("avg_pool3d", 3, x, window, stride, padding)
+    return _pooled(x, axes, partial(_means, implementation, count_padding))
 
 
 @compiled
 def global_avg_pool(x: ArrayLike, *, implementation: Implementation = None) -> Array:
     """The mean over space, from ``[batch, *spatial, channels]`` to ``[batch, channels]``.
 
-    Each position's gradient is ``dy`` over the number of positions. There may be one spatial axis
-    or two.
+    Each position's gradient is ``dy`` over the number of positions. There may be one to three
+    spatial axes.
     """
     x = as_floating("global_avg_pool", x)
-    if x.ndim not in (3, 4) or 0 in x.shape[1:-1]:
-        raise ValueError(
-            f"global_avg_pool: x has shape {x.shape}, but needs {spatial_layout(1)} or "
-            f"{spatial_layout(2)}, with at least one position."
-        )
-    x = x[:, None] if x.ndim == 3 else x
-    windows = make_windows("global_avg_pool", x, x.shape[1:3], 1, "VALID")
-    return total(windows, implementation, windows.taps, x)[:, 0, 0]
+    check_spatial("global_avg_pool", x)
+    rows, columns = math.prod(x.shape[1:-2]), x.shape[-2]
+    windows = Windows(Axis(rows, rows), Axis(columns, columns))
+    images = x.reshape(x.shape[0], rows, columns, x.shape[-1])
+    return total(windows, implementation, windows.taps, images)[:, 0, 0]
 
 
 @partial(compiled, static=("window",))
@@ -150,7 +186,7 @@ def masked_max_pool1d(
     check_rank(op, x, 3, layout=spatial_layout(1))
     check_shape(op, mask, x.shape[:2], "mask")
     (size,) = per_axis(op, "window", window, 1)
-    windows = make_windows(op, x, (size,), size, ((0, -x.shape[1] % size),))
+    windows = as_plane(make_axes(op, x, (size,), size, ((0, -x.shape[1] % size),)))
     kept = (mask != 0)[:, None, :, None]
     y = maximum(windows, implementation, jnp.where(kept, x[:, None], -jnp.inf))
     any_kept = pooling.maximum(kept.astype(x.dtype), windows=windows, implementation=implementation)
@@ -159,21 +195,39 @@ def masked_max_pool1d(
 
 def _checked(
     op: str, rank: int, x: ArrayLike, window: Sizes, stride: Sizes | None, padding: Padding
-) -> tuple[Array, Windows]:
+) -> tuple[Array, list[Axis]]:
     x = as_floating(op, x)
     check_rank(op, x, rank + 2, layout=spatial_layout(rank))
     sizes = per_axis(op, "window", window, rank)
-    windows = make_windows(op, x, sizes, sizes if stride is None else stride, padding)
-    if not all(axis.always_overlaps for axis in windows):
+    axes = make_axes(op, x, sizes, sizes if stride is None else stride, padding)
+    if not all(axis.always_overlaps for axis in axes):
         raise ValueError(
             f"{op}: with window={window!r} and padding={padding!r}, a window lies wholly in the "
             f"padding of x, whose shape is {x.shape}. Pad by less than the window."
         )
-    return x, windows
+    return x, axes
 
 
-def _divisor(windows: Windows, count_padding: bool) -> int | None:
-    return windows.taps if count_padding or not windows.padded else None
+def _pooled(x: Array, axes: Sequence[Axis], pool: Callable[[Windows, Array], Array]) -> Array:
+    """Pools with kernels that take images. A volume is pooled within its planes, then across."""
+    batch, channels, plane = x.shape[0], x.shape[-1], as_plane(axes)
+    depth = axes[0].size if len(axes) == 3 else 1
+    y = pool(plane, x.reshape(batch * depth, *plane.input_size, channels))
+    if len(axes) == 3:
+        pixels = math.prod(plane.output_size)
+        y = pool(Windows(axes[0], Axis(pixels)), y.reshape(batch, depth, pixels, channels))
+    return y.reshape(batch, *(axis.outputs for axis in axes), channels)
+
+
+def _maxima(implementation: Implementation, windows: Windows, x: Array) -> Array:
+    return maximum(windows, implementation, x)
+
+
+def _means(
+    implementation: Implementation, count_padding: bool, windows: Windows, x: Array
+) -> Array:
+    divisor = windows.taps if count_padding or not windows.padded else None
+    return total(windows, implementation, divisor, x)
 
 
 @partial(differentiable, static=(0, 1))

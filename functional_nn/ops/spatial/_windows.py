@@ -11,6 +11,8 @@ from jax import Array
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 
+ZERO_PADDINGS = "SAME", "VALID", "CAUSAL"
+
 
 def as_tuples(value: Any) -> Any:
     """``value`` with its lists turned into tuples, so that it can be hashed."""
@@ -33,17 +35,19 @@ def _integer(op: str, name: str, whole: Any, value: Any) -> int:
         raise TypeError(f"{op}: {name}={whole!r} must hold integers.") from None
 
 
-def pad_axes(op: str, axes: Sequence[Axis], padding: Padding) -> list[Axis]:
-    """``axes`` with the padding that the option asks for."""
-    if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
-        pairs = [_same(axis) if padding.upper() == "SAME" else (0, 0) for axis in axes]
+def pad_axes(op: str, axes: Sequence[Axis], padding: Padding, names: Sequence[str]) -> list[Axis]:
+    """``axes`` with the padding that the option asks for, which may be one of ``names``."""
+    if isinstance(padding, str) and padding.upper() in names:
+        if padding.upper() == "CAUSAL" and len(axes) > 1:
+            raise ValueError(f"{op}: padding={padding!r} needs one spatial axis, not {len(axes)}.")
+        pairs = [_NAMED_PADDING[padding.upper()](axis) for axis in axes]
     else:
         each = padding if isinstance(padding, Sequence) else (padding,) * len(axes)
         listed: list[Any] = [pair if isinstance(pair, Sequence) else (pair, pair) for pair in each]
         if isinstance(padding, str) or [len(pair) for pair in listed] != [2] * len(axes):
             raise ValueError(
-                f"{op}: padding={padding!r} must be 'SAME', 'VALID', an integer, or one "
-                f"(before, after) pair for each of the {len(axes)} spatial axes."
+                f"{op}: padding={padding!r} must be {', '.join(map(repr, names))}, an integer, "
+                f"or one (before, after) pair for each of the {len(axes)} spatial axes."
             )
         whole: Callable[[Any], int] = functools.partial(_integer, op, "padding", padding)
         pairs = [(whole(before), whole(after)) for before, after in listed]
@@ -60,9 +64,28 @@ def _same(axis: Axis) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def make_windows(
-    op: str, x: Array, window: Sequence[int], stride: Sizes, padding: Padding, dilation: Sizes = 1
-) -> Windows:
+def _centred(axis: Axis) -> tuple[int, int]:
+    return (axis.span - 1) // 2, axis.span // 2
+
+
+_NAMED_PADDING: dict[str, Callable[[Axis], tuple[int, int]]] = {
+    "SAME": _same,
+    "VALID": lambda axis: (0, 0),
+    "CAUSAL": lambda axis: (axis.span - 1, 0),
+    "REFLECT": _centred,
+    "CIRCULAR": _centred,
+}
+
+
+def make_axes(
+    op: str,
+    x: Array,
+    window: Sequence[int],
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes = 1,
+    names: Sequence[str] = ZERO_PADDINGS,
+) -> list[Axis]:
     """The windows over ``x``, of shape ``[batch, *spatial, channels]``."""
     rank = len(window)
     strides, dilations = (
@@ -73,19 +96,19 @@ def make_windows(
         Axis(size, taps, step, dilation=spacing)
         for size, taps, step, spacing in zip(x.shape[1:-1], window, strides, dilations, strict=True)
     ]
-    axes = pad_axes(op, bare, padding)
+    axes = pad_axes(op, bare, padding, names)
     for axis in axes:
         if axis.outputs < 1:
             raise ValueError(
                 f"{op}: the window covers {axis.span} positions, but x of shape {x.shape} with "
                 f"padding={padding!r} has only {axis.before + axis.size + axis.after}."
             )
-    return as_plane(axes)
+    return axes
 
 
 def as_plane(axes: Sequence[Axis]) -> Windows:
-    """One or two axes as rows and columns: a sequence is an image of one row."""
-    return Windows(Axis(), axes[0]) if len(axes) == 1 else Windows(*axes)
+    """The last two axes as rows and columns: a sequence is an image of one row."""
+    return Windows(Axis(), axes[0]) if len(axes) == 1 else Windows(*axes[-2:])
 
 
 def spatial_layout(rank: int) -> str:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -20,7 +21,9 @@ from fnn_kernels.blocks.loops import (
     share,
     steps_for,
 )
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.pointwise.activations import ACTIVATIONS
 
 _BAND_ROWS = 32  # Summed in registers before joining the total, which keeps rounding error small.
 _MOST_PARTS = 64
@@ -45,26 +48,31 @@ def column_sums(matrix: Array) -> Array:
     return column_sums(sums).reshape(matrix.shape[1:])
 
 
-def gated_column_sums(matrix: Array, gate: Array) -> tuple[Array, Array]:
-    """``matrix`` with zeros wherever ``gate`` is not positive, and the column sums of that."""
-    sums, gated = _partial_sums(matrix, gate)
+def gated_column_sums(matrix: Array, gate: Array, activation: str) -> tuple[Array, Array]:
+    """An activation's ``backward(gate, matrix)``, and the column sums of that."""
+    sums, gated = _partial_sums(matrix, gate, activation)
     return gated, column_sums(sums)
 
 
-def _partial_sums(matrix: Array, gate: Array | None) -> list[Array]:
+def _partial_sums(matrix: Array, gate: Array | None, activation: str | None = None) -> list[Array]:
     rows, columns = matrix.shape
     parts = count_parts(min(rows // (4 * _BAND_ROWS), matrix.size // _PART_FLOATS), columns)
     lanes = current_cpu().lanes
     cuts = cdiv(steps_for(matrix.size * 4 / lanes), parts)
     block = max(columns // cuts // (_STRIP_VECTORS * lanes), 1) * _STRIP_VECTORS * lanes
-    results = [floats(parts, columns), *([] if gate is None else [floats(rows, columns)])]
+    results = [
+        floats(parts, columns),
+        *([] if gate is None else [jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)]),
+    ]
     blocks = Cover(columns, min(columns, block))
-    kernel = partial(_sums_kernel, blocks=blocks)
+    kernel = partial(_sums_kernel, blocks, activation)
     call = cpu_call(kernel, results, grid=(parts, blocks.blocks), scratch_shapes=[(blocks.size,)])
     return call(matrix, gate)
 
 
-def _sums_kernel(matrix_ref: Ref, gate_ref: Ref, sums_ref: Ref, *refs: Ref, blocks: Cover) -> None:
+def _sums_kernel(
+    blocks: Cover, activation: str | None, matrix_ref: Ref, gate_ref: Ref, sums_ref: Ref, *refs: Ref
+) -> None:
     *gated_refs, total_ref = refs
     part, left = pl.program_id(0), blocks.start(pl.program_id(1))
     top, rows = share(matrix_ref.shape[0], sums_ref.shape[0], part)
@@ -82,9 +90,10 @@ def _sums_kernel(matrix_ref: Ref, gate_ref: Ref, sums_ref: Ref, *refs: Ref, bloc
         def _(start: Index, width: int) -> None:
             def add_row(row: Index, total: Array) -> Array:
                 place = first + row, pl.ds(left + start, width)
-                values = matrix_ref[place]
+                values = wide(matrix_ref[place])
                 for gated_ref in gated_refs:
-                    gated_ref[place] = values = jnp.where(gate_ref[place] > 0, values, 0)
+                    values = ACTIVATIONS[activation].backward(wide(gate_ref[place]), values)
+                    gated_ref[place] = values.astype(gated_ref.dtype)
                 return total + values
 
             height = minimum(_BAND_ROWS, rows - band * _BAND_ROWS)

@@ -2,10 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 from fnn_kernels.blocks.loops import Cover, Index, clip, divide, even_size, loop, maximum, unravel
+from fnn_kernels.compiler import current_cpu
 from fnn_kernels.spatial.geometry import Axis
+
+_COPY_VECTORS = 8
 
 
 class Boxes(NamedTuple):
@@ -71,3 +78,18 @@ def touching(axis: Axis, start: Index, extent: Index) -> tuple[Index, Index]:
 
     first = outputs_before(start - (axis.span - 1))
     return first, outputs_before(start + extent) - first
+
+
+def channel_parts(channels: int) -> Cover:
+    """Cuts one pixel's channels into pieces to copy."""
+    lanes = current_cpu().lanes
+    return Cover.of(channels, _COPY_VECTORS * lanes, lanes)
+
+
+def zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
+    """Zeroes vectors of this width unless the scalar ``inside`` is true, or ``None``."""
+    if inside is None:
+        return lambda x: x
+    # A bit mask, because LLVM would turn a select on a scalar into a branch.
+    mask = jnp.full(width, jnp.where(inside, -1, 0), np.int32)
+    return lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) & mask, x.dtype)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fnn_kernels.blocks.precision import Precision
+
 _PASS_TAPS = 6  # Writing a pixel and reading it back costs as much as so many taps.
 
 
@@ -110,9 +112,9 @@ class Convolution(NamedTuple):
     Attributes:
         windows: Where the kernel lies on the input.
         groups: The number of independent channel groups.
-        exact: Whether to rule out algorithms that trade rounding error for speed.
+        precision: How exactly to multiply.
     """
 
     windows: Windows
     groups: int = 1
-    exact: bool = False
+    precision: Precision = "default"

@@ -9,12 +9,13 @@ import math
 from functools import partial
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, floats, fold, loop, steps_for, unravel
+from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, fold, loop, steps_for, unravel
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
@@ -111,7 +112,7 @@ def _by_kernel(x: Array, *, axes: tuple[Scaling, Scaling]) -> Array:
     lines = Cover.of(batch * rows, batch * rows / cdiv(steps_for(work), block.blocks))
     return cpu_call(
         partial(_resize_kernel, lines, block),
-        floats(batch, rows, columns, channels),
+        jax.ShapeDtypeStruct((batch, rows, columns, channels), x.dtype),
         grid=(lines.blocks, block.blocks),
         scratch_shapes=[((span + 1) * channels,)],
     )(
@@ -156,7 +157,7 @@ def _resize_kernel(
             place = pl.ds(left + pieces.start(piece), pieces.size)
             line_ref[pieces.part(piece)] = fold(
                 count,
-                lambda i, total: total + x_ref[image, top + i, place] * down_ref[row, i],
+                lambda i, total: total + wide(x_ref[image, top + i, place]) * down_ref[row, i],
                 jnp.zeros(pieces.size),
             )
 
@@ -169,7 +170,8 @@ def _resize_kernel(
                     return total + line_ref[place] * across_ref[part, column, tap]
 
                 total = fold(places_ref.shape[2], add, jnp.zeros(strips.size), unroll=4)
-                y_ref[image, row, block.start(part) + column, strips.part(strip)] = total
+                pixel = image, row, block.start(part) + column
+                y_ref[*pixel, strips.part(strip)] = total.astype(y_ref.dtype)
 
 
-resize = Operation("resizing", _definition, _by_kernel, (0,), (0,))
+resize = Operation("resizing", _definition, _by_kernel, (0,), (0,), takes_narrow=True)

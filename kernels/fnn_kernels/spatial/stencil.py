@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -23,24 +24,24 @@ from fnn_kernels.blocks.loops import (
     cdiv,
     clip,
     divide,
-    floats,
     fold,
-    integers,
     loop,
     round_up,
     steps_for,
     unravel,
 )
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
 from fnn_kernels.compiler.hints import beside_strides
 from fnn_kernels.spatial.boxes import Boxes, touching
 from fnn_kernels.spatial.geometry import Axis, Windows
+from fnn_kernels.spatial.long_sums import blocked_sum
 
 T = TypeVar("T")
 Range = tuple[Index, Index]  # Start and length.
 
 _UNROLL, _RUN_UNROLL = 3, 8
-_TALL = 16
+_BLOCK_TAPS = 64  # Added one after another.
 _HELD_VECTORS = 8  # Enough to hide each instruction's latency.
 _FAR_CACHES = 8  # An operand larger than so many second-level caches is worth prefetching.
 _AHEAD_FLOATS = 1024
@@ -95,9 +96,12 @@ class Place(NamedTuple):
     def result(self) -> tuple[Any, ...]:
         return *self.pixel[:2], self._along(self.pixel[2], 1), self.strip
 
-    def operand(self, row: Index, column: Index) -> tuple[Any, ...]:
+    def read(self, operand_ref: Ref, row: Index, column: Index) -> Array:
         columns = self._along(column, self.windows.columns.stride)
-        return beside_strides((self.pixel[0], row, columns, self.strip))
+        return wide(operand_ref[beside_strides((self.pixel[0], row, columns, self.strip))])
+
+    def write(self, result_ref: Ref, value: Array) -> None:
+        result_ref[self.result] = value.astype(result_ref.dtype)
 
     def tap(self, *there: Index) -> list[Index]:
         """The tap that joins this pixel to one of the operand's."""
@@ -115,15 +119,26 @@ class Place(NamedTuple):
         return fold(self.rows[1], lambda i, s: self._fold_row(i, add, s), state, unroll=unroll)
 
     def sum(self, term: Callable[[Index, Index], Array]) -> Array:
-        zeros = jnp.zeros(self.shape)
+        zeros, (down, across) = jnp.zeros(self.shape), self.windows
 
         def add(row: Index, column: Index, total: Array) -> Array:
             return total + term(row, column)
 
-        if self.windows.rows.taps < _TALL:
+        if self.windows.taps <= _BLOCK_TAPS:
             return self.fold(add, zeros)
-        # Row by row, which keeps the rounding error of a whole image's sum small.
-        return fold(self.rows[1], lambda i, total: total + self._fold_row(i, add, zeros), zeros)
+
+        def of_rows(first: Index, rows: Index) -> Array:
+            def add_row(i: Index, total: Array) -> Array:
+                def of_columns(skipped: Index, count: Index) -> Array:
+                    part = self.columns[0] + skipped * across.dilation, count
+                    return self._replace(columns=part)._fold_row(first + i, add, zeros)
+
+                columns = self.columns[1]
+                return total + blocked_sum(columns, across.taps, _BLOCK_TAPS, of_columns, zeros)
+
+            return fold(rows, add_row, zeros)
+
+        return blocked_sum(self.rows[1], down.taps, _BLOCK_TAPS, of_rows, zeros)
 
 
 class Plan(NamedTuple):
@@ -187,17 +202,16 @@ def run(
     compute: Callable[..., None],
     arrays: Sequence[Any],
     windows: Windows,
-    *,
-    with_positions: bool = False,
-    **options: bool,
+    dtypes: Sequence[Any],
+    **options: Any,
 ) -> list[Array]:
-    """Calls ``compute(place, *refs)`` for each place of the result, with a plan's options.
+    """Calls ``compute(place, *refs)`` for each place of the results, with a plan's options.
 
-    The refs are the arrays, the float32 result and, ``with_positions``, an int32 one.
+    The refs are the arrays, and then a result of each dtype.
     """
-    plan = Plan.of(arrays[0], windows, values=1 + with_positions, **options)
+    plan = Plan.of(arrays[0], windows, **options)
     shape = (*(cover.total for cover in plan.boxes), plan.block.total)
-    results = [floats(*shape), *[integers(*shape)] * with_positions]
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
     return cpu_call(partial(stencil_kernel, compute, plan), results, grid=plan.grid)(*arrays)
 
 

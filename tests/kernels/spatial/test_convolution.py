@@ -6,6 +6,7 @@ import pytest
 from fnn_kernels.compiler import TILE_SETS, current_cpu, interpreted, use_cpu
 from fnn_kernels.spatial.convolution import definition, direct, direct_gradient, kernels, scatter
 from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
@@ -29,8 +30,8 @@ def by_direct(x, kernel, dy, conv):
     ahead = Channels.of(x.shape[3], dy.shape[3], conv.groups)
     back = Channels.of(dy.shape[3], x.shape[3], conv.groups)
     return (
-        direct.convolve(x, pack_kernel(kernel, ahead), None, conv.windows, ahead, relu=False),
-        scatter.scatter(dy, kernel, None, scatter.plan(conv.windows, len(x), back), relu=False),
+        direct.convolve(x, pack_kernel(kernel, ahead), Ending(), conv.windows, ahead)[0],
+        scatter.scatter(dy, kernel, Ending(), scatter.plan(conv.windows, len(x), back))[0],
         direct_gradient.kernel_gradient(x, dy, conv.windows, ahead),
     )
 
@@ -40,7 +41,7 @@ def by_winograd(x, kernel, dy, conv):
         channels = Channels.of(source.shape[3], target.shape[3], conv.groups)
         plan = plans.plan_forward(conv.windows, len(x), channels, transposed=transposed)
         packed = pack_kernel(kernel, channels, transpose=transposed)
-        return forward.convolve(source, packed, None, plan, relu=False)
+        return forward.convolve(source, packed, Ending(), plan)[0]
 
     channels = Channels.of(x.shape[3], dy.shape[3], conv.groups)
     plan = plans.plan_gradient(conv.windows, len(x), channels)
@@ -49,8 +50,8 @@ def by_winograd(x, kernel, dy, conv):
 
 def by_choice(x, kernel, dy, conv):
     return (
-        kernels.output(x, kernel, None, conv=conv, relu=False),
-        kernels.input_gradient(dy, kernel, None, conv=conv, relu=False),
+        kernels.convolve(x, kernel, conv=conv)[0],
+        kernels.convolve(dy, kernel, conv=conv, transposed=True)[0],
         kernels.kernel_gradient(x, dy, conv=conv),
     )
 
@@ -92,10 +93,10 @@ def test_random_geometry_with_each_tile_set(method, seed):
 
 
 def test_a_kernel_too_deep_for_the_cache_streams_past_the_input():
-    conv = Convolution(Windows(SAME._replace(stride=2), SAME), exact=True)
+    conv = Convolution(Windows(SAME._replace(stride=2), SAME), precision="highest")
     x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 3, 300, 70)
     with guarded_kernels():
-        y = kernels.output(x, kernel, None, conv=conv, relu=False)
+        y = kernels.convolve(x, kernel, conv=conv)[0]
     assert oracles.relative_error(y, oracles.convolution(x, kernel, dy, conv.windows)[0]) < 1e-6
 
 
@@ -159,8 +160,8 @@ def test_a_large_batch_keeps_the_gradient_accurate():
     x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 2000, 8, 8)
     arrays = np.abs(x), kernel, dy + 1  # Sums that only grow lose the most.
     want = oracles.convolution(*arrays, conv.windows)[2]
-    for exact in (False, True):
-        got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(exact=exact))
+    for precision in ("default", "highest"):
+        got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(precision=precision))
         assert oracles.relative_error(got, want) < 1e-5
     got = kernels.kernel_gradient(arrays[0], arrays[2], conv=conv._replace(groups=8))
     assert oracles.relative_error(got[:, :, 0], want.diagonal(0, 2, 3)) < 1e-5
@@ -200,8 +201,8 @@ def test_the_definition_is_right_for_negative_padding():
     conv = Convolution(Windows(Axis(8, 5, 1, -1, -1), Axis(8, 8, 1, -1, 1)))
     x, kernel, dy = arrays = operands(np.random.default_rng(0), conv.windows, 3, 2, 4)
     results = (
-        definition.output(x, kernel, None, conv=conv, relu=False),
-        definition.input_gradient(dy, kernel, None, conv=conv, relu=False),
+        definition.convolve(x, kernel, conv=conv)[0],
+        definition.convolve(dy, kernel, conv=conv, transposed=True)[0],
         definition.kernel_gradient(x, dy, conv=conv),
     )
     assert_right(results, arrays, conv)

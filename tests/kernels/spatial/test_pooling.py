@@ -89,7 +89,8 @@ def test_bias_and_relu_gradients(shape):
     dy, y = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     passed = np.where(y > 0, dy, 0).astype(np.float64)
     with guarded_kernels():
-        results = bias.bias_gradient.kernel(dy), *bias.relu_gradient.kernel(dy, y)
+        gated = bias.activation_gradient.kernel(dy, y, activation="relu")
+        results = bias.bias_gradient.kernel(dy), *gated
     wanted = dy.astype(np.float64).sum((0, 1)), passed, passed.sum((0, 1))
     for got, want in zip(results, wanted, strict=True):
         assert oracles.relative_error(got, want) < 1e-5

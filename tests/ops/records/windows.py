@@ -12,7 +12,12 @@ def windows(x, sizes, stride, padding, fill, dilation=1):
     rank = x.ndim - 2
     steps = np.broadcast_to(stride, rank)
     extents = (np.broadcast_to(sizes, rank) - 1) * dilation + 1
-    if isinstance(padding, str):
+    if padding == "CAUSAL":
+        padding = [(extents[0] - 1, 0)]
+    elif padding in ("REFLECT", "CIRCULAR"):
+        edges = [(0, 0), *zip((extents - 1) // 2, extents // 2, strict=True), (0, 0)]
+        x, padding = np.pad(x, edges, "wrap" if padding == "CIRCULAR" else "reflect"), 0
+    elif isinstance(padding, str):
         lengths = np.array(x.shape[1:-1])
         total = np.maximum((-(-lengths // steps) - 1) * steps + extents - lengths, 0)
         padding = np.stack([total // 2, total - total // 2], 1) * (padding == "SAME")
@@ -23,15 +28,20 @@ def windows(x, sizes, stride, padding, fill, dilation=1):
     return view.reshape(*view.shape[: rank + 2], -1)
 
 
-def conv(x, kernel, bias=0, stride=1, padding="SAME", dilation=1, groups=1, activation=None):
+def finished(y, residual=0, activation=None):
+    y = y + residual
+    return {None: y, "relu": np.maximum(y, 0), "silu": y / (1 + np.exp(-y))}[activation]
+
+
+def conv(x, kernel, bias=0, stride=1, padding="SAME", dilation=1, groups=1, **ending):
     taps = windows(x, kernel.shape[:-2], stride, padding, 0, dilation)
     taps = taps.reshape(*taps.shape[:-2], groups, kernel.shape[-2], -1)
     weights = kernel.reshape(-1, kernel.shape[-2], groups, kernel.shape[-1] // groups)
     y = np.einsum("...gct,tcgk->...gk", taps, weights).reshape(*taps.shape[:-3], -1) + bias
-    return np.maximum(y, 0) if activation == "relu" else y
+    return finished(y, **ending)
 
 
-def conv_transpose(x, kernel, bias=0, stride=1, padding="SAME"):
+def conv_transpose(x, kernel, bias=0, stride=1, padding="SAME", **ending):
     """Stamps the flipped kernel at each input position, then crops."""
     sizes, lengths = np.array(kernel.shape[:-2]), np.array(x.shape[1:-1])
     y = np.zeros((len(x), *((lengths - 1) * stride + sizes), kernel.shape[-1]))
@@ -42,7 +52,7 @@ def conv_transpose(x, kernel, bias=0, stride=1, padding="SAME"):
     if padding == "SAME":
         starts = (sizes - stride) // 2
         y = y[:, *(slice(a, a + n * stride) for a, n in zip(starts, lengths, strict=True))]
-    return y + bias
+    return finished(y + bias, **ending)
 
 
 def pool(reduce, x, window, stride=None, padding="VALID", count_padding=False):
@@ -66,7 +76,7 @@ def resize(x, size, method="linear", align_corners=False):
     return x
 
 
-LINE, IMAGE = normal(2, 7, 2), normal(2, 5, 4, 2)
+LINE, IMAGE, VOLUME = normal(2, 7, 2), normal(2, 5, 4, 2), normal(2, 4, 3, 2, 2)
 FLAT = Rejects(Sample(normal(3, 2), 2), ValueError, r"\(3, 2\)")
 
 
@@ -85,6 +95,15 @@ CASES = [
         samples=[
             Sample(LINE, normal(2, 2, 3), normal(3), stride=2),
             Sample(LINE, normal(3, 1, 4), padding=[(3, 0)], dilation=2, groups=2),
+            Sample(
+                LINE,
+                normal(3, 2, 2),
+                padding="CAUSAL",
+                dilation=2,
+                residual=LINE,
+                activation="silu",
+            ),
+            Sample(LINE, normal(4, 2, 3), padding="CIRCULAR", dilation=6),
         ],
         errors=channel_errors(LINE, 3),
     ),
@@ -94,8 +113,36 @@ CASES = [
         samples=[
             Sample(IMAGE, normal(3, 3, 2, 3), normal(3), activation="relu"),
             Sample(IMAGE, normal(3, 2, 2, 3), stride=(2, 1), padding="VALID"),
+            Sample(IMAGE, normal(4, 3, 2, 3), stride=(2, 1), padding="REFLECT"),
         ],
-        errors=channel_errors(IMAGE, 3, 3),
+        errors=[
+            *channel_errors(IMAGE, 3, 3),
+            Rejects(Sample(IMAGE, normal(3, 3, 2, 3), padding="CAUSAL"), ValueError, "one spatial"),
+            Rejects(Sample(IMAGE, normal(3, 3, 2, 3), residual=IMAGE), ValueError, "residual"),
+        ],
+    ),
+    OpCase(
+        ops.conv3d,
+        conv,
+        samples=[
+            Sample(VOLUME, normal(3, 2, 2, 2, 3), normal(3), stride=(2, 1, 1), activation="silu"),
+            Sample(VOLUME, normal(2, 1, 2, 1, 2), normal(2), dilation=2, groups=2, residual=VOLUME),
+        ],
+        errors=channel_errors(VOLUME, 3, 3, 3),
+    ),
+    OpCase(
+        ops.conv_transpose3d,
+        conv_transpose,
+        samples=[
+            Sample(
+                normal(1, 2, 2, 1, 2), normal(4, 2, 2, 2, 3), normal(3), stride=2, activation="silu"
+            )
+        ],
+        errors=[
+            Rejects(
+                Sample(VOLUME, normal(2, 2, 2, 2, 3), padding="REFLECT"), ValueError, "'VALID', an"
+            )
+        ],
     ),
     OpCase(
         ops.conv_transpose1d,
@@ -122,6 +169,18 @@ CASES = [
         errors=[FLAT],
     ),
     OpCase(
+        ops.max_pool3d,
+        partial(pool, np.nanmax),
+        samples=[Sample(VOLUME, (3, 2, 2), stride=2, padding="SAME")],
+        errors=[FLAT],
+    ),
+    OpCase(
+        ops.avg_pool3d,
+        partial(pool, np.nanmean),
+        samples=[Sample(VOLUME, (3, 2, 2), stride=2, padding="SAME")],
+        errors=[FLAT],
+    ),
+    OpCase(
         ops.avg_pool1d,
         partial(pool, np.nanmean),
         samples=[Sample(LINE, 3, stride=2, padding="SAME")],
@@ -139,7 +198,7 @@ CASES = [
     OpCase(
         ops.global_avg_pool,
         lambda x: x.mean(tuple(range(1, x.ndim - 1))),
-        samples=[Sample(IMAGE), Sample(LINE)],
+        samples=[Sample(IMAGE), Sample(LINE), Sample(VOLUME)],
         errors=[Rejects(Sample(normal(3, 2)), ValueError, r"\(3, 2\)")],
     ),
     OpCase(

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
-from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, minimum, unravel
+from fnn_kernels.blocks.loops import Cover, Index, cdiv, minimum, unravel
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.linear.packed import pack
 
 
@@ -69,7 +69,7 @@ class Channels(NamedTuple):
 def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -> Array:
     """``[panels, taps, depth, width]``. With ``transpose``, for a pass from outputs to inputs."""
     height, width, inputs, outputs = kernel.shape
-    taps, matrix = height * width, kernel.reshape(-1, outputs)
+    taps, matrix = height * width, wide(kernel).reshape(-1, outputs)
     group, start = np.arange(channels.groups)[:, None], channels.cover.starts()
     if transpose:
         rows, columns = start[:, None] + np.arange(taps) * inputs, group[..., None] * channels.depth
@@ -78,13 +78,3 @@ def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -
         columns = group * channels.cover.total + start
         packed = pack(matrix, np.array(0), columns, len(matrix), channels.width, transpose=False)
     return packed.reshape(channels.panels, taps, channels.depth, channels.width)
-
-
-def finish(y: Array, bias_ref: Ref, channels: Any, relu: bool) -> Array:
-    """Adds these channels' bias, if there is one, and applies ReLU."""
-    return finished(relu, y, None if bias_ref is None else bias_ref[channels])
-
-
-def finished(relu: bool, total: Array, bias: Array | None) -> Array:
-    total = total if bias is None else total + bias
-    return jnp.maximum(total, 0) if relu else total

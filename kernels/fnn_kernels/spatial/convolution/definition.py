@@ -1,10 +1,14 @@
 """Convolution and its gradients in plain XLA: what the kernels must compute."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fnn_kernels.blocks.precision import for_xla
+from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.geometry import Convolution
 
 
@@ -27,25 +31,25 @@ def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
         rhs_dilation=conv.windows.dilation,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=conv.groups,
-        precision="highest" if conv.exact else None,
+        precision=for_xla(conv.precision),
     )
 
 
-def _finish(y: Array, bias: Array | None, relu: bool) -> Array:
-    y = y if bias is None else y + bias
-    return jnp.where(y <= 0, 0, y) if relu else y
-
-
-def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
-    return _finish(_linear(x, kernel, conv), bias, relu)
-
-
-def input_gradient(
-    dy: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool
-) -> Array:
-    shape = (dy.shape[0], *conv.windows.input_size, kernel.shape[2] * conv.groups)
-    _, pullback = jax.vjp(lambda x: _linear(x, kernel, conv), _zeros_typed_like(dy, shape))
-    return _finish(pullback(dy)[0], bias, relu)
+def convolve(
+    x: Array,
+    kernel: Array,
+    *added: Array | None,
+    conv: Convolution,
+    transposed: bool = False,
+    **options: Any,
+) -> list[Array]:
+    if transposed:
+        shape = (x.shape[0], *conv.windows.input_size, kernel.shape[2] * conv.groups)
+        _, pullback = jax.vjp(lambda x: _linear(x, kernel, conv), _zeros_typed_like(x, shape))
+        (sums,) = pullback(x)
+    else:
+        sums = _linear(x, kernel, conv)
+    return Ending(*added, **options).apply(sums)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:

@@ -11,10 +11,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, floats, loop, unravel
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.reductions.sums import column_sums
 from fnn_kernels.spatial import stencil
-from fnn_kernels.spatial.convolution.channels import finish
+from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.geometry import Windows
 
 # In one part of the kernel's gradient: enough to repay writing it, and few enough to round well.
@@ -23,21 +24,20 @@ _PARTS = 64
 
 
 def convolve(
-    x: Array, kernel: Array, bias: Array | None, windows: Windows, *, relu: bool, transposed: bool
-) -> Array:
+    x: Array, kernel: Array, ending: Ending, windows: Windows, *, transposed: bool
+) -> list[Array]:
     if transposed and windows.stride == (1, 1):
         windows, kernel, transposed = windows.mirrored(), kernel[::-1, ::-1], False
-    compute, arrays = partial(_weigh, relu=relu), [x, kernel[:, :, 0], bias]
-    return stencil.run(compute, arrays, windows, backward=transposed, in_runs=True)[0]
+    arrays = [x, wide(kernel[:, :, 0]), ending.bias, ending.residual]
+    compute, dtypes = partial(_weigh, ending.options), [x.dtype] * (1 + ending.keeps)
+    return stencil.run(compute, arrays, windows, dtypes, backward=transposed, in_runs=True)
 
 
-def _weigh(
-    place: stencil.Place, x_ref: Ref, kernel_ref: Ref, bias_ref: Ref, y_ref: Ref, *, relu: bool
-) -> None:
+def _weigh(ending: Ending, place: stencil.Place, x_ref: Ref, kernel_ref: Ref, *refs: Ref) -> None:
     def term(*there: Index) -> Array:
-        return x_ref[place.operand(*there)] * kernel_ref[*place.tap(*there), place.strip]
+        return place.read(x_ref, *there) * kernel_ref[*place.tap(*there), place.strip]
 
-    y_ref[place.result] = finish(place.sum(term), bias_ref, place.strip, relu)
+    ending.bind(refs)[0].write([place.result[:3]], place.strip, place.sum(term)[None])
 
 
 def kernel_gradient(x: Array, dy: Array, windows: Windows) -> Array:
@@ -64,11 +64,11 @@ def _gradient_kernel(
         totals_ref[*unravel(slot, slots)] = jnp.zeros(plan.strips.size)
 
     def add_place(place: stencil.Place, x_ref: Ref, dy_ref: Ref) -> None:
-        dy = dy_ref[place.result]
+        dy = wide(dy_ref[place.result])
 
         def add_tap(row: Index, column: Index, _: None) -> None:
             slot = place.number, *place.tap(row, column)
-            products = x_ref[place.operand(row, column)] * dy
+            products = place.read(x_ref, row, column) * dy
             totals_ref[slot] += products.sum(0) if place.length > 1 else products
 
         place.fold(add_tap, None)

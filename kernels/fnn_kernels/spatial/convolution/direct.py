@@ -14,14 +14,15 @@ from fnn_kernels.blocks.loops import (
     Ref,
     cdiv,
     divide,
-    floats,
     loop,
     steps_for,
 )
 from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
-from fnn_kernels.spatial.convolution.channels import Channels, finish
+from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.convolution.source import Source
 from fnn_kernels.spatial.geometry import Windows
+from fnn_kernels.spatial.long_sums import long_product
 
 _LEAST_PIXELS, _MOST_PIXELS = 64, 4096  # In a box.
 _PREFETCH_TILES = 2
@@ -32,13 +33,12 @@ _STREAMING_STEPS = 4  # For each core.
 def convolve(
     x: Array,
     packed: Array,
-    bias: Array | None,
+    ending: Ending,
     windows: Windows,
     channels: Channels,
     *,
-    relu: bool,
     flipped: bool = False,
-) -> Array:
+) -> list[Array]:
     """The convolution of ``x`` with a packed kernel, whose taps are in reverse order if flipped."""
     batch, cpu = len(x), current_cpu()
     pixels = batch * windows.rows.outputs * windows.columns.outputs
@@ -57,45 +57,36 @@ def convolve(
     span = channels.span(block.size)
     fitting = budget / (span * windows.rows.stride * windows.columns.stride)
     wanted = min(fitting, pixels / cdiv(steps, block.blocks), _MOST_PIXELS)
-    source = Source.of(windows, batch, max(wanted, _LEAST_PIXELS), channels.read, span)
+    source = Source.of(x, windows, max(wanted, _LEAST_PIXELS), span)
 
     offsets = source.depth_offsets(channels.depth).reshape(windows.taps, -1)
-    y = cpu_call(
-        partial(
-            _direct_kernel,
-            source=source,
-            channels=channels,
-            block=block,
-            streams=streams,
-            relu=relu,
-        ),
-        floats(pixels, channels.written),
+    shape = pixels, channels.written
+    results = cpu_call(
+        partial(_direct_kernel, source, channels, block, streams, ending.options),
+        ending.types(x.dtype, *shape),
         grid=(block.blocks, source.boxes.total),
         scratch_shapes=source.scratch_shapes(),
     )(
         x.reshape(-1),
         packed.reshape(channels.panels, depth, channels.width),
-        bias,
         (offsets[::-1] if flipped else offsets).ravel(),
+        *ending.arrays(*shape),
     )
-    return y.reshape(batch, *windows.output_size, channels.written)
+    return [y.reshape(batch, *windows.output_size, channels.written) for y in results]
 
 
 def _direct_kernel(
-    x_ref: Ref,
-    packed_ref: Ref,
-    bias_ref: Ref,
-    offsets_ref: Ref,
-    y_ref: Ref,
-    patch_ref: Ref,
-    table_ref: Ref,
-    *,
     source: Source,
     channels: Channels,
     block: Cover,
     streams: bool,
-    relu: bool,
+    ending: Ending,
+    x_ref: Ref,
+    packed_ref: Ref,
+    offsets_ref: Ref,
+    *refs: Ref,
 ) -> None:
+    target, (patch_ref, table_ref) = ending.bind(refs)
     first = pl.program_id(0) * block.size
     panels = block.fresh(pl.program_id(0))
     channel = channels.span_start(first, block.size)
@@ -110,8 +101,9 @@ def _direct_kernel(
         views = [source_ref.at[pl.ds(table_ref[0, slot] + shift, reach)] for slot in slots]
 
         # The processor cannot guess at rows that are read or written side by side.
-        prefetch(y_ref, (pl.ds(table_ref[1, slots[0]] + height, height), channels.column(panel)))
-        if not (streams or source.windows.padded) and source.span >= LINE_FLOATS:
+        later = pl.ds(table_ref[1, slots[0]] + height, height)
+        prefetch(target.ref, (later, channels.column(panel)))
+        if not (streams or source.copies) and source.span >= LINE_FLOATS:
             share = cdiv(cdiv(height * source.window_pitches[2], LINE_FLOATS), block.size)
             ahead = table_ref[0, slots[0]] + _PREFETCH_TILES * height * source.window_pitches[2]
 
@@ -128,11 +120,8 @@ def _direct_kernel(
                 prefetch(packed_ref, (panel + 1, 0, (tile * depth + k) * pace))
             return packed_ref[panel, k]
 
-        total = register_tile.product(depth, column, row, jnp.zeros((height, channels.width)))
-        part = channels.part(panel)
-        results = jnp.unstack(finish(total, bias_ref, part, relu))
-        for slot, values in zip(slots, results, strict=True):
-            y_ref[table_ref[1, slot], part] = values
+        total = long_product(depth, column, row, jnp.zeros((height, channels.width)))
+        target.write([(table_ref[1, slot],) for slot in slots], channels.part(panel), total)
 
     tiles = divide(pixels + (height - 1), height)
     if streams:

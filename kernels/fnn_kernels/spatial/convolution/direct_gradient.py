@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, floats, loop, share, steps_for
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.reductions.sums import column_sums, count_parts
 from fnn_kernels.spatial.convolution.channels import Channels
@@ -28,7 +29,7 @@ def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -
     # Boxes and parts set the order of the sum, so they depend on the shape alone.
     fitting = budget / (channels.read * windows.rows.stride * windows.columns.stride)
     box_pixels = max(min(fitting, _BOX_PIXELS), _LEAST_PIXELS)
-    source = Source.of(windows, len(x), box_pixels, channels.read, channels.read)
+    source = Source.of(x, windows, box_pixels, channels.read)
     parts = count_parts(min(len(dy) // _PART_PIXELS, source.boxes.total), depth * channels.written)
 
     rows = Cover(depth, register_tile.tile_rows(channels.width, depth))
@@ -97,7 +98,7 @@ def _gradient_kernel(
             shift = channels.source(first_panel + panel) - origin
 
             def dy_row(pixel: Index) -> Array:
-                return dy_ref[table_ref[1, pixel], columns]
+                return wide(dy_ref[table_ref[1, pixel], columns])
 
             @loop(pixels if packs else 0)
             def _(pixel: Index) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +12,8 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.dispatch.operation import weights_are_frozen
 from fnn_kernels.linear.gemm import Elementwise, gemm
 from fnn_kernels.spatial.convolution import depthwise, direct, direct_gradient, scatter
-from fnn_kernels.spatial.convolution.channels import Channels, finished, pack_kernel
+from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution.ending import Ending, finished
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
@@ -35,7 +37,7 @@ def _scatter_cycles(plan: scatter.Plan, batch: int) -> float:
 
 
 def _may_use_winograd(conv: Convolution, channels: Channels) -> bool:
-    return not conv.exact and min(channels.depth, channels.cover.total) >= 4
+    return conv.precision != "highest" and min(channels.depth, channels.cover.total) >= 4
 
 
 def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
@@ -52,37 +54,54 @@ def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
 
 
 def _pointwise(
-    x: Array, kernel: Array, bias: Array | None, relu: bool, transpose_b: bool = False
-) -> Array:
-    finish = Elementwise(partial(finished, relu), (bias,))
-    (y,) = gemm(x.reshape(-1, x.shape[3]), kernel[0, 0], finish, transpose_b=transpose_b)
-    return y.reshape(*x.shape[:3], -1)
+    x: Array, kernel: Array, ending: Ending, conv: Convolution, transposed: bool
+) -> list[Array]:
+    rows, outputs = x.reshape(-1, x.shape[3]), kernel.shape[2 if transposed else 3]
+    finish = partial(finished, ending.activation, ending.keeps)
+    results = gemm(
+        rows,
+        kernel[0, 0],
+        Elementwise(finish, ending.arrays(len(rows), outputs)),
+        transpose_b=transposed,
+        precision=conv.precision,
+        dtypes=[x.dtype] * (1 + ending.keeps),
+    )
+    return [y.reshape(*x.shape[:3], outputs) for y in results]
 
 
-def output(x: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool) -> Array:
+def convolve(
+    x: Array,
+    kernel: Array,
+    *added: Array | None,
+    conv: Convolution,
+    transposed: bool = False,
+    **options: Any,
+) -> list[Array]:
+    return (_input_gradient if transposed else _output)(x, kernel, Ending(*added, **options), conv)
+
+
+def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
     windows = conv.windows
     if (repeated := _depthwise_input(x, kernel.shape[3], conv)) is not None:
-        return depthwise.convolve(repeated, kernel, bias, windows, relu=relu, transposed=False)
+        return depthwise.convolve(repeated, kernel, ending, windows, transposed=False)
     if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
-        return _pointwise(x, kernel, bias, relu=relu)
+        return _pointwise(x, kernel, ending, conv, False)
     channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
     packed = pack_kernel(kernel, channels)
     if _may_use_winograd(conv, channels):
         cycles = _direct_cycles(windows, len(x), channels)
         if plan := plans.plan_forward(windows, len(x), channels, transposed=False, beat=cycles):
-            return forward.convolve(x, packed, bias, plan, relu=relu)
-    return direct.convolve(x, packed, bias, windows, channels, relu=relu)
+            return forward.convolve(x, packed, ending, plan)
+    return direct.convolve(x, packed, ending, windows, channels)
 
 
-def input_gradient(
-    dy: Array, kernel: Array, bias: Array | None, *, conv: Convolution, relu: bool
-) -> Array:
+def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
     windows, batch = conv.windows, len(dy)
     is_depthwise = kernel.shape[2] == 1 and 1 < conv.groups == dy.shape[3]
     if is_depthwise and (1, 1) in (windows.stride, windows.dilation):
-        return depthwise.convolve(dy, kernel, bias, windows, relu=relu, transposed=True)
+        return depthwise.convolve(dy, kernel, ending, windows, transposed=True)
     if _is_plain_product(conv, *kernel.shape[2:]):
-        return _pointwise(dy, kernel, bias, relu=relu, transpose_b=True)
+        return _pointwise(dy, kernel, ending, conv, True)
     channels = Channels.of(dy.shape[3], kernel.shape[2] * conv.groups, conv.groups)
     spread = scatter.plan(windows, batch, channels)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
@@ -92,11 +111,11 @@ def input_gradient(
         cycles = min(scattered, mirrored)
         if plan := plans.plan_forward(windows, batch, channels, transposed=True, beat=cycles):
             packed = pack_kernel(kernel, channels, transpose=True)
-            return forward.convolve(dy, packed, bias, plan, relu=relu)
+            return forward.convolve(dy, packed, ending, plan)
     if scattered < mirrored:
-        return scatter.scatter(dy, kernel, bias, spread, relu=relu)
+        return scatter.scatter(dy, kernel, ending, spread)
     packed = pack_kernel(kernel, channels, transpose=True)
-    return direct.convolve(dy, packed, bias, windows.mirrored(), channels, relu=relu, flipped=True)
+    return direct.convolve(dy, packed, ending, windows.mirrored(), channels, flipped=True)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
@@ -104,7 +123,8 @@ def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     if (repeated := _depthwise_input(x, outputs, conv)) is not None:
         return depthwise.kernel_gradient(repeated, dy, windows)
     if _is_plain_product(conv, x.shape[3], outputs):
-        (sums,) = gemm(x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs), transpose_a=True)
+        rows = x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs)
+        (sums,) = gemm(*rows, transpose_a=True, precision=conv.precision)
         return sums[None, None]
     channels = Channels.of(x.shape[3], outputs, conv.groups)
     if _may_use_winograd(conv, channels):

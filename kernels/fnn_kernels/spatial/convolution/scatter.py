@@ -15,18 +15,20 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
-from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, divide, floats, loop, unravel
+from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, divide, loop, unravel
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.linear.packed import pack
-from fnn_kernels.spatial.boxes import Boxes, dot, each_pixel, pitches_of, touching
-from fnn_kernels.spatial.convolution.channels import Channels, finish
+from fnn_kernels.spatial.boxes import Boxes, channel_parts, dot, each_pixel, pitches_of, touching
+from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.convolution.source import (
-    channel_parts,
     list_pixels,
     table_shape,
     tap_offsets,
 )
 from fnn_kernels.spatial.geometry import Windows
+from fnn_kernels.spatial.long_sums import long_product
 
 _BLOCK_CHANNELS = 64
 _STEP_INSTRUCTIONS, _MOST_STEPS = 100_000, 256
@@ -84,10 +86,11 @@ def plan(windows: Windows, batch: int, channels: Channels) -> Plan:
     return Plan(windows, channels, block, run, boxes)
 
 
-def scatter(dy: Array, kernel: Array, bias: Array | None, plan: Plan, *, relu: bool) -> Array:
+def scatter(dy: Array, kernel: Array, ending: Ending, plan: Plan) -> list[Array]:
     windows, channels, block, run, boxes = plan
     first_taps = np.arange(0, windows.taps, plan.taps_per_run)[:, None]
-    starts, matrix = block.starts()[:, None, None] + run.starts(), kernel.reshape(-1, dy.shape[3])
+    starts = block.starts()[:, None, None] + run.starts()
+    matrix = wide(kernel).reshape(-1, dy.shape[3])
     groups = np.arange(channels.groups)[:, None, None, None] * channels.depth
     rows = first_taps * kernel.shape[2] + starts
     packed = pack(matrix, rows, groups, channels.depth, run.size, transpose=True)
@@ -96,35 +99,30 @@ def scatter(dy: Array, kernel: Array, bias: Array | None, plan: Plan, *, relu: b
         cdiv(cover.size + axis.span - 1, axis.stride)
         for cover, axis in zip(boxes[1:], windows, strict=True)
     )
-    dx = cpu_call(
-        partial(_scatter_kernel, plan=plan, relu=relu),
-        floats(len(dy) * windows.rows.size * windows.columns.size, channels.written),
+    shape = len(dy) * windows.rows.size * windows.columns.size, channels.written
+    results = cpu_call(
+        partial(_scatter_kernel, plan, ending.options),
+        ending.types(dy.dtype, *shape),
         grid=(owners, boxes.total),
         scratch_shapes=[
             ((boxes.images.size + 1) * plan.pitches[0],),
             table_shape(boxes.images.size * int(np.prod(list(overlapping)))),
+            (register_tile.tile_rows(run.size), channels.depth),
         ],
     )(
         dy.reshape(-1),
         packed.reshape(owners, len(first_taps), run.blocks, channels.depth, run.size),
-        bias,
         tap_offsets(windows, plan.pitches)[:: plan.taps_per_run].astype(np.int32),
+        *ending.arrays(*shape),
     )
-    return dx.reshape(len(dy), *windows.input_size, channels.written)
+    return [dx.reshape(len(dy), *windows.input_size, channels.written) for dx in results]
 
 
 def _scatter_kernel(
-    dy_ref: Ref,
-    packed_ref: Ref,
-    bias_ref: Ref,
-    offsets_ref: Ref,
-    dx_ref: Ref,
-    patch_ref: Ref,
-    table_ref: Ref,
-    *,
-    plan: Plan,
-    relu: bool,
+    plan: Plan, ending: Ending, dy_ref: Ref, packed_ref: Ref, offsets_ref: Ref, *refs: Ref
 ) -> None:
+    target, scratch = ending.bind(refs)
+    patch_ref, table_ref, _ = scratch
     windows, channels, block, boxes = plan.windows, plan.channels, plan.block, plan.boxes
     owner = pl.program_id(0)
     group, within = unravel(owner, (channels.groups, block.blocks))
@@ -159,27 +157,26 @@ def _scatter_kernel(
         ),
         (dot((start[0], top, left), dy_pitches) + source, dy_pitches),
     )
-    _add_windows(dy_ref, packed_ref.at[owner], offsets_ref, patch_ref, table_ref, pixels, plan)
+    _add_windows(plan, pixels, dy_ref, packed_ref.at[owner], offsets_ref, *scratch)
 
     dx_pitches = pitches_of(*windows.input_size, 1)
     first_pixel = dot(start, dx_pitches)
 
     @for_each_part
     def _(pixel: Sequence[Index], first: Index, place: Any) -> None:
-        part = pl.ds(channel + first, parts.size)
-        dx_ref[first_pixel + dot(pixel, dx_pitches), part] = finish(
-            patch_ref[place], bias_ref, part, relu
-        )
+        at = first_pixel + dot(pixel, dx_pitches)
+        target.write([(at,)], pl.ds(channel + first, parts.size), patch_ref[place][None])
 
 
 def _add_windows(
+    plan: Plan,
+    pixels: Index,
     dy_ref: Ref,
     packed_ref: Ref,
     offsets_ref: Ref,
     patch_ref: Ref,
     table_ref: Ref,
-    pixels: Index,
-    plan: Plan,
+    rows_ref: Ref,
 ) -> None:
     channels, run = plan.channels, plan.run
     height = register_tile.tile_rows(run.size)
@@ -191,19 +188,22 @@ def _add_windows(
         # Far apart, so that one row's load never waits for an overlapping store by the row before.
         slots = [tile + row * tiles for row in range(height)]
         targets = [jnp.where(slot < pixels, table_ref[0, slot], spare_image) for slot in slots]
-        sources = [table_ref[1, slot] for slot in slots]
+        views = [dy_ref.at[pl.ds(table_ref[1, slot], channels.depth)] for slot in slots]
+        if dy_ref.dtype != rows_ref.dtype:
+            _convert_rows(views, rows_ref)
+            views = [rows_ref.at[row] for row in range(height)]
 
         @loop(run.blocks)
         def _(panel: Index) -> None:
             first = run.start(panel)
 
             def column(k: Index) -> list[Array]:
-                return [dy_ref.at[pl.ds(source, channels.depth)][k] for source in sources]
+                return [view[k] for view in views]
 
             @loop(offsets_ref.shape[0])
             def _(tap: Index) -> None:
                 zeros = jnp.zeros((height, run.size))
-                total = register_tile.product(
+                total = long_product(
                     channels.depth, column, lambda k: packed_ref[tap, panel, k], zeros
                 )
                 if run.total % run.size:
@@ -211,3 +211,12 @@ def _add_windows(
                 offset = offsets_ref[tap] + first
                 for target, values in zip(targets, jnp.unstack(total), strict=True):
                     patch_ref[pl.ds(target + offset, run.size)] += values
+
+
+def _convert_rows(views: Sequence[Ref], rows_ref: Ref) -> None:
+    parts = channel_parts(rows_ref.shape[1])
+
+    @loop(parts.blocks)
+    def _(part: Index) -> None:
+        for row, view in enumerate(views):
+            rows_ref[row, parts.part(part)] = wide(view[parts.part(part)])

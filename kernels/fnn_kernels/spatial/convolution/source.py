@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import (
     LINE_FLOATS,
-    Cover,
     Index,
     Ref,
     clip,
@@ -24,12 +24,12 @@ from fnn_kernels.blocks.loops import (
     loop,
     odd_lines,
 )
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import current_cpu
-from fnn_kernels.spatial.boxes import Boxes, dot, pitches_of
+from fnn_kernels.spatial.boxes import Boxes, channel_parts, dot, pitches_of
 from fnn_kernels.spatial.geometry import Windows
 
 _TABLE_SLACK = 32  # Tables are written a vector at a time, and read a whole tile at a time.
-_COPY_VECTORS = 8
 
 
 def table_shape(pixels: int) -> Any:
@@ -70,30 +70,28 @@ def tap_offsets(windows: Windows, pitches: Sequence[int]) -> np.ndarray:
     return (down[:, None] * pitches[1] + across * pitches[2]).ravel()
 
 
-def channel_parts(channels: int) -> Cover:
-    """Cuts one pixel's channels into pieces to copy."""
-    lanes = current_cpu().lanes
-    return Cover.of(channels, _COPY_VECTORS * lanes, lanes)
-
-
 class Source(NamedTuple):
     """Where a step finds the windows of a box of outputs.
 
     Attributes:
         channels: The input's channels.
         span: How many of them a step reads.
+        copies: Whether a step reads from a copy, which pads and converts the input.
     """
 
     windows: Windows
     boxes: Boxes
     channels: int
     span: int
+    copies: bool
 
     @classmethod
-    def of(cls, windows: Windows, batch: int, pixels: float, channels: int, span: int) -> "Source":
+    def of(cls, x: Array, windows: Windows, pixels: float, span: int) -> "Source":
+        copies = windows.padded or x.dtype != np.float32
         # A box smaller than its margin would spend its time copying.
-        least = [2 * (axis.span - axis.stride) // axis.stride * windows.padded for axis in windows]
-        return cls(windows, Boxes.of((batch, *windows.output_size), pixels, least), channels, span)
+        least = [2 * (axis.span - axis.stride) // axis.stride * copies for axis in windows]
+        boxes = Boxes.of((len(x), *windows.output_size), pixels, least)
+        return cls(windows, boxes, x.shape[3], span, copies)
 
     @property
     def _patch_size(self) -> tuple[int, int]:
@@ -102,7 +100,7 @@ class Source(NamedTuple):
 
     @property
     def pitches(self) -> tuple[int, int, int]:
-        if self.windows.padded:
+        if self.copies:
             # A tile's pixels must not all fall in one set of the cache.
             crowded = self.span % (4 * LINE_FLOATS) == 0
             return pitches_of(*self._patch_size, odd_lines(self.span) if crowded else self.span)
@@ -111,7 +109,7 @@ class Source(NamedTuple):
     @property
     def last_window(self) -> int:
         """The greatest offset that a window can have."""
-        if self.windows.padded:
+        if self.copies:
             return dot([cover.size - 1 for cover in self.boxes], self.window_pitches)
         corner = dot((0, self.windows.rows.before, self.windows.columns.before), self.pitches)
         return dot([cover.total - 1 for cover in self.boxes], self.window_pitches) - corner
@@ -121,7 +119,7 @@ class Source(NamedTuple):
         return np.multiply(self.pitches, (1, *self.windows.stride)).tolist()
 
     def scratch_shapes(self) -> list[Any]:
-        patch = self.boxes.images.size * self.pitches[0] if self.windows.padded else 1
+        patch = self.boxes.images.size * self.pitches[0] if self.copies else 1
         return [floats(patch), table_shape(self.boxes.pixels)]
 
     def depth_offsets(self, depth: int) -> np.ndarray:
@@ -145,7 +143,7 @@ class Source(NamedTuple):
         steps = self.window_pitches
         output_pitches = pitches_of(*self.windows.output_size, 1)
         outputs = dot(start, output_pitches), output_pitches
-        if not self.windows.padded:
+        if not self.copies:
             inputs = dot(corner, self.pitches), steps
             return x_ref, 0, list_pixels(table_ref, extent, inputs, outputs)
         self._copy(x_ref, patch_ref, corner, extent, channel)
@@ -173,7 +171,7 @@ class Source(NamedTuple):
                 def copy(column: Index, start: Index, size: int) -> None:
                     at = source + column * self.channels + start
                     to = target + (margin + column) * self.pitches[2] + start
-                    patch_ref[pl.ds(to, size)] = x_ref[pl.ds(at, size)]
+                    patch_ref[pl.ds(to, size)] = wide(x_ref[pl.ds(at, size)])
 
                 runs = divide(inside, lanes) if in_runs else 0
                 loop(runs)(lambda run: copy(run * lanes, 0, lanes * self.span))

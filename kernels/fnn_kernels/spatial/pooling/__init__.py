@@ -1,5 +1,7 @@
 """Pooling over ``[batch, rows, columns, channels]`` arrays, and its gradients."""
 
+from functools import partial
+
 from jax import Array
 
 from fnn_kernels.blocks.precision import wide
@@ -7,15 +9,16 @@ from fnn_kernels.dispatch import Implementation, Operation
 from fnn_kernels.spatial.geometry import Windows
 from fnn_kernels.spatial.pooling import definition, kernels
 
-maximum = Operation("max pooling", definition.maximum, kernels.maximum, (0,), (0,))
-maximum_with_positions = Operation(
+_Operation = partial(Operation, takes_narrow=True)
+maximum = _Operation("max pooling", definition.maximum, kernels.maximum, (0,), (0,))
+maximum_with_positions = _Operation(
     "max pooling", definition.maximum_with_positions, kernels.maximum_with_positions, (0,), (0, 0)
 )
-maximum_gradient = Operation(
+maximum_gradient = _Operation(
     "max pooling's gradient", definition.maximum_gradient, kernels.maximum_gradient, (0, 0), (0,)
 )
-total = Operation("average pooling", definition.total, kernels.total, (0,), (0,))
-total_gradient = Operation(
+total = _Operation("average pooling", definition.total, kernels.total, (0,), (0,))
+total_gradient = _Operation(
     "average pooling's gradient", definition.total_gradient, kernels.total_gradient, (0,), (0,)
 )
 

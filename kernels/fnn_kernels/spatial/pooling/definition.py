@@ -61,10 +61,13 @@ def _taps_inside(axis: Axis) -> Array:
 
 def total(x: Array, *, windows: Windows, divisor: int | None) -> Array:
     """Each window's sum over ``divisor``, which by default counts its taps inside the input."""
-    sums = _reduce(wide(x), 0.0, lax.add, windows)
+    if windows.window == windows.input_size and not windows.padded:
+        sums = wide(x).sum((1, 2), keepdims=True)  # XLA adds this in blocks, but not a window.
+    else:
+        sums = _reduce(wide(x), 0.0, lax.add, windows)
     if divisor is None:
-        counts = _taps_inside(windows.rows)[:, None] * _taps_inside(windows.columns)
-        return (sums / counts[:, :, None].astype(sums.dtype)).astype(x.dtype)
+        counts = _taps_inside(windows.rows)[:, None] * _taps_inside(windows.columns)[None]
+        return (sums / counts[None, :, :, None].astype(sums.dtype)).astype(x.dtype)
     return (sums / divisor).astype(x.dtype)
 
 

@@ -85,6 +85,18 @@ class Algorithm(NamedTuple):
         spacing = self.axis.dilation
         return cdiv(self.target_size, self.outputs * spacing) * spacing
 
+    @property
+    def windows_read(self) -> np.ndarray:
+        """``[outputs, inputs]``: which of a tile's inputs are in each output's plain sum."""
+        data, taps, output, _ = self.matrices
+        return abs(np.einsum("op,pt,pi->oti", output, taps, data)).max(1) > 0.5
+
+    @property
+    def gains(self) -> np.ndarray:
+        """How much each of a tile's outputs magnifies the rounding error of one product."""
+        data, taps, output, _ = self.matrices
+        return np.sqrt(output**2 @ ((taps**2).sum(1) * (data**2).sum(1)))
+
 
 @functools.cache
 def toom_cook(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

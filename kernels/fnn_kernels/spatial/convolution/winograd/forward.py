@@ -7,10 +7,9 @@ transformed kernel, and transforms the products into outputs.
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -22,16 +21,16 @@ from fnn_kernels.blocks.loops import (
     cdiv,
     divide,
     floats,
-    integers,
     loop,
     minimum,
     round_up,
 )
 from fnn_kernels.compiler import cpu_call, prefetch
-from fnn_kernels.spatial.convolution.channels import Channels, finish
-from fnn_kernels.spatial.convolution.winograd import outliers
+from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.ending import Ending, Target
+from fnn_kernels.spatial.convolution.winograd import exactness
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.spatial.convolution.winograd.tiles import Patch, Tile, locate, pixel_loader
+from fnn_kernels.spatial.convolution.winograd.tiles import Tile, locate, pixel_loader
 from fnn_kernels.spatial.convolution.winograd.transforms import (
     PanelVectors,
     Planes,
@@ -79,7 +78,7 @@ class Plan(NamedTuple):
         return Planes.of(self.algorithms, self.sweep * self.slots * self.channels.width)
 
 
-def convolve(x: Array, packed: Array, bias: Array | None, plan: Plan, *, relu: bool) -> Array:
+def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]:
     channels, chunks, stage = plan.channels, plan.chunk.blocks, stage_shape(plan.algorithms)
     flat = packed.reshape(channels.panels, -1, channels.depth * channels.width)
     transformed = None
@@ -90,18 +89,22 @@ def convolve(x: Array, packed: Array, bias: Array | None, plan: Plan, *, relu: b
             grid=(channels.panels, chunks),
             scratch_shapes=[stage],
         )(flat)
+    shape = len(x), *(each.target_size for each in plan.algorithms), channels.written
+    vectors = plan.sweep * vector_cover(channels.width).blocks
+    sizes = exactness.channel_sizes(packed, plan.chunk)
+    noise = exactness.column_noise(plan.algorithms)
     return cpu_call(
-        partial(_winograd_kernel, plan, relu),
-        floats(len(x), *(each.target_size for each in plan.algorithms), channels.written),
+        partial(_winograd_kernel, plan, ending.options),
+        ending.types(x.dtype, *shape),
         grid=(channels.groups, plan.block.blocks, plan.tiles.blocks),
         scratch_shapes=[
             stage,
             (chunks, *plan.input_planes.shape),
             (1,) if plan.in_advance else plan.kernel_planes.shape,
             plan.product_planes.shape,
-            integers(plan.tiles.size),
+            *exactness.scratch_shapes(plan.algorithms, plan.tiles.size, vectors),
         ],
-    )(x, flat, transformed, bias)
+    )(x, flat, packed, transformed, sizes, noise, *ending.arrays(*shape))
 
 
 def _transform_filter(
@@ -133,13 +136,13 @@ def _filter_kernel(
     _transform_filter(algorithms, chunk, index, packed_ref.at[panel], planes_ref, stage_ref)
 
 
-def _winograd_kernel(plan: Plan, relu: bool, *refs: Ref) -> None:
+def _winograd_kernel(plan: Plan, ending: Ending, *refs: Ref) -> None:
     group, block, tile_block = (pl.program_id(axis) for axis in range(3))
     tiles = tile_block * plan.tiles.size, plan.tiles.fresh(tile_block)
-    step, panels = (
-        _Step(plan, relu, group * plan.channels.depth, *tiles, *refs),
-        plan.block.fresh(block),
-    )
+    target, scratch = ending.bind(refs[6:])
+    watch = exactness.Watch(plan.algorithms, refs[5], *scratch[4:])
+    step = _Step(plan, target, watch, group * plan.channels.depth, *tiles, *refs[:5], *scratch[:4])
+    panels = plan.block.fresh(block)
     loop(step.tiles)(step.transform_input)
 
     @loop(divide(panels + (plan.sweep - 1), plan.sweep))
@@ -160,51 +163,40 @@ class _Step:
     """One grid step's tiles, which read from ``channel`` on, and its refs."""
 
     plan: Plan
-    relu: bool
+    target: Target
+    watch: exactness.Watch
     channel: Index
     first_tile: Index
     tiles: Index
     x_ref: Ref
+    flat_ref: Ref
     packed_ref: Ref
     transformed_ref: Ref
-    bias_ref: Ref
-    y_ref: Ref
+    sizes_ref: Ref
     stage_ref: Ref
     inputs_ref: Ref
     filter_ref: Ref
     products_ref: Ref
-    wild_ref: Ref
 
     def _locate(self, slot: Index) -> Tile:
         return locate(self.plan.algorithms, self.x_ref.shape[0], self.first_tile + slot)
 
-    def _write(self, tile: Patch, part: Any, row: Index, column: Index, value: Array) -> None:
-        self.y_ref[tile.image, row, column, part] = finish(value, self.bias_ref, part, self.relu)
-
     def transform_input(self, slot: Index) -> None:
         algorithms, chunk, tile = self.plan.algorithms, self.plan.chunk, self._locate(slot)
         vectors, upcoming = vector_cover(chunk.size), self._locate(slot + 1).reads
-        self.wild_ref[slot] = np.int32(0)
+        loader = partial(pixel_loader, self.x_ref, tile.reads)
+        every = vector_cover(chunk.total)
+        self.watch.survey(slot, loader(lambda v: self.channel + every.start(v), every.size), every)
 
         @loop(chunk.blocks)
         def _(index: Index) -> None:
             source, target = self.channel + chunk.start(index), slot * chunk.size
-            loader = partial(
-                pixel_loader,
-                self.x_ref,
-                tile.reads,
-                lambda v: source + vectors.start(v),
-                vectors.size,
-            )
+            load = loader(lambda v: source + vectors.start(v), vectors.size, upcoming)
             store = self.plan.input_planes.storer(
                 self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
             )
-            wild = outliers.is_wild(loader(), algorithms[0].inputs, algorithms[1].inputs, vectors)
-            self.wild_ref[slot] |= wild.astype(np.int32)
             matrices = [each.matrices.data for each in algorithms]
-            transform(
-                matrices, vectors.blocks, vectors.size, loader(upcoming), store, self.stage_ref
-            )
+            transform(matrices, vectors.blocks, vectors.size, load, store, self.stage_ref)
 
     def multiply(self, index: Index, first_panel: Index, panel: Index) -> None:
         """Adds one chunk of input channels to one panel's products."""
@@ -212,7 +204,7 @@ class _Step:
         if plan.in_advance:
             kernel_ref = self.transformed_ref.at[first_panel + panel, index]
         else:
-            kernel_ref, panel_ref = self.filter_ref, self.packed_ref.at[first_panel + panel]
+            kernel_ref, panel_ref = self.filter_ref, self.flat_ref.at[first_panel + panel]
             _transform_filter(plan.algorithms, chunk, index, panel_ref, kernel_ref, self.stage_ref)
         repeated = index * chunk.size - chunk.start(index) if chunk.total % chunk.size else 0
         width = plan.channels.width
@@ -256,16 +248,16 @@ class _Step:
         rows = [down.position(minimum(i, height - 1)) for i in range(down.length)]
 
         def store(j: Index) -> Callable[[Index, Sequence[Array]], None]:
-            column = across.position(j)
+            column, screen = across.position(j), self.watch.screen(slot, j, vectors.width)
 
             def put(vector: Index, values: Sequence[Array]) -> None:
                 part = pl.ds(vectors.channel(vector), vectors.width)
                 later = upcoming.rows.whole(), upcoming.columns.position(j)
-                prefetch(self.y_ref, (upcoming.image, *later, part.start))
-                results = jnp.unstack(finish(jnp.stack(values), self.bias_ref, part, self.relu))
+                prefetch(self.target.ref, (upcoming.image, *later, part.start))
+                sums = screen(vector, values, self.sizes_ref[vectors.place(vector)])
                 # Rows past the edge land on the last row, which is written after them.
-                for row, result in reversed(list(zip(rows, results, strict=True))):
-                    self.y_ref[tile.image, row, column, part] = result
+                pixels = [(tile.image, row, column) for row in rows]
+                self.target.write(pixels[::-1], part, jnp.stack(sums[::-1]))
 
             return put
 
@@ -273,11 +265,15 @@ class _Step:
         load = plan.product_planes.loader(self.products_ref, offset, vectors.width)
         matrices = [each.matrices.output for each in plan.algorithms]
         columns = across.inside() * minimum(height, 1)
+        self.watch.start()
         transform(matrices, vectors.total, vectors.width, load, store, self.stage_ref, columns)
 
-        @loop(self.wild_ref[slot] * panels)
-        def _(index: Index) -> None:
-            panel = first_panel + index
-            write = partial(self._write, tile, plan.channels.part(panel))
-            operands = self.x_ref, self.channel, self.packed_ref.at[panel], plan.channels.width
-            outliers.recompute(plan.algorithms, tile, *operands, write)
+        def mend(i: Index, j: Index, vector: Index) -> None:
+            pixel, (panel, lanes) = (down.position(i), across.position(j)), vectors.place(vector)
+            image_ref = self.x_ref.at[tile.image, :, :, pl.ds(self.channel, plan.channels.depth)]
+            weights_ref = self.packed_ref.at[panel, :, :, lanes]
+            sums = exactness.plain_sum(plan.algorithms, pixel, image_ref, weights_ref)
+            part = pl.ds(vectors.channel(vector), vectors.width)
+            self.target.write([(tile.image, *pixel)], part, sums[None])
+
+        self.watch.each_marked((height, columns, vectors.total), vectors.width, mend)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, cdiv, clip, divide, unravel
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import prefetch
+from fnn_kernels.spatial.boxes import zero_unless
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.convolution.winograd.transforms import Load
 
@@ -92,14 +92,6 @@ def locate(algorithms: Sequence[Algorithm], batch: int, index: Index) -> Tile:
     return Tile(Patch(image, *reads), Patch(image, *writes))
 
 
-def _zero_unless(inside: Any, width: int) -> Callable[[Array], Array]:
-    if inside is None:
-        return lambda x: x
-    # A bit mask, because LLVM would turn a select on a scalar into a branch.
-    mask = jnp.full(width, jnp.where(inside, -1, 0), np.int32)
-    return lambda x: lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) & mask, x.dtype)
-
-
 def pixel_loader(
     images_ref: Ref,
     patch: Patch,
@@ -112,11 +104,11 @@ def pixel_loader(
 
     def load(row: Index) -> Callable[[Index], Sequence[Array]]:
         position, row_inside = patch.rows.at(row)
-        row_ref, whole_row = images_ref.at[patch.image, position], _zero_unless(row_inside, width)
+        row_ref, whole_row = images_ref.at[patch.image, position], zero_unless(row_inside, width)
         masks = [
             whole_row
             if inside is None
-            else _zero_unless(inside if row_inside is None else inside & row_inside, width)
+            else zero_unless(inside if row_inside is None else inside & row_inside, width)
             for _, inside in columns
         ]
 
@@ -125,7 +117,8 @@ def pixel_loader(
             if upcoming:
                 later = upcoming.rows.position(row), upcoming.columns.whole()
                 prefetch(images_ref, (upcoming.image, *later, part.start))
-            return [mask(row_ref[at, part]) for (at, _), mask in zip(columns, masks, strict=True)]
+            pairs = zip(columns, masks, strict=True)
+            return [mask(wide(row_ref[at, part])) for (at, _), mask in pairs]
 
         return line
 

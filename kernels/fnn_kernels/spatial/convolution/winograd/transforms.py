@@ -195,6 +195,11 @@ class PanelVectors(NamedTuple):
         panel, lane = self._split(vector)
         return self.channels.column(self.first + panel) + lane
 
+    def place(self, vector: Index) -> tuple[Index, Any]:
+        """A vector's panel, and its part of that."""
+        panel, lane = self._split(vector)
+        return self.first + panel, pl.ds(lane, self.width)
+
     def offset(self, slot: Index, vector: Index) -> Index:
         panel, lane = self._split(vector)
         return (panel * self.slots + slot) * self.channels.width + lane
