@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import re
 import resource
@@ -12,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -67,6 +69,27 @@ def test_a_million_calls_leak_nothing():
     assert (repeat(jnp.ones((2, 8)), 10**6 + 1) == -1).all()
     fresh_pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
     assert fresh_pages < 30_000  # Leaking each call's job would touch 130,000.
+
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@pytest.mark.skipif(
+    not HUGE_PAGES.exists() or "[never]" in HUGE_PAGES.read_text(), reason="needs huge pages"
+)
+def test_a_large_result_takes_few_page_faults():
+    def kernel(y_ref):
+        y_ref[pl.program_id(0)] = jnp.ones(64)
+
+    def huge_faults():
+        counts = dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))
+        return int(counts["thp_fault_alloc"]) + int(counts["thp_fault_fallback"])
+
+    fill = jax.jit(cpu_call(kernel, floats(2**18, 64), grid=2**18))
+    fill().block_until_ready()
+    before = huge_faults()
+    assert np.asarray(fill()).all()
+    assert huge_faults() - before >= 2**26 // (mmap.PAGESIZE**2 // 8) - 2
 
 
 def test_scratch_that_cannot_be_had_is_an_error(monkeypatch, tmp_path):

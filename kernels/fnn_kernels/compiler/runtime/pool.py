@@ -11,7 +11,7 @@ import os
 
 from llvmlite import ir
 
-from fnn_kernels.compiler.runtime import cache, codegen, ffi_header
+from fnn_kernels.compiler.runtime import cache, codegen, ffi_header, pages
 from fnn_kernels.compiler.runtime.builder import I8, I32, I64, NULL, PTR, VOID, Builder, Value
 from fnn_kernels.compiler.runtime.ffi_header import offset
 from fnn_kernels.cores import usable_cores
@@ -40,7 +40,13 @@ def start() -> None:
     key = define_variable(module, "scratch_key", I64)
     for define in (_define_start, _define_scratch):
         define(module, key)
-    for define_next in (_define_work, _define_release, _define_helper, _define_run):
+    for define_next in (
+        pages.define_advice,
+        _define_work,
+        _define_release,
+        _define_helper,
+        _define_run,
+    ):
         define_next(module)
     if error := ctypes.CFUNCTYPE(ctypes.c_int)(link(module, "fnn_start"))():
         raise OSError(error, f"cannot set up the kernels' scratch memory: {os.strerror(error)}")
@@ -218,6 +224,7 @@ def _define_run(module: ir.Module) -> None:
     answer_metadata_query(b, frame)
     scratch = b.invoke("scratch", PTR, scratch_bytes)
     fail_if_null(b, frame, scratch, *_NO_MEMORY)
+    b.invoke(pages.ADVISE, VOID, frame)
     workers = _count_workers(b, frame, steps)
     job = _new_job(b, frame, workers)
     context, helper = b.read(frame, offset("CallFrame.ctx")), module.globals["helper"]
