@@ -37,6 +37,7 @@ from functional_nn.ops.linear._eigen import PrincipalComponents, eigh, pca
 from functional_nn.ops.linear._feed_forward import feed_forward
 from functional_nn.ops.linear._products import dot, gemm, outer
 from functional_nn.ops.losses._classes import cross_entropy, nll
+from functional_nn.ops.losses._dense_cross_entropy import dense_cross_entropy
 from functional_nn.ops.losses._sigmoid import sigmoid_cross_entropy
 from functional_nn.ops.losses._targets import (
     binary_cross_entropy,
@@ -200,6 +201,7 @@ __all__ = [
     "cos",
     "cross_entropy",
     "dense",
+    "dense_cross_entropy",
     "dequantize",
     "divide",
     "dot",

@@ -59,11 +59,17 @@ def cross_entropy(
         0.693147
     """
     logits, labels = _as_labelled("cross_entropy", logits, "logits", labels, ignore_index)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: label_smoothing={label_smoothing} must be from 0 to 1.")
-    options = _Options(float(label_smoothing), ignore_index, implementation)
+    smoothing = check_smoothing("cross_entropy", label_smoothing)
+    options = _Options(smoothing, ignore_index, implementation)
     weights = as_class_weights("cross_entropy", weights, logits, "weights")
     return _cross_entropy(options, logits, labels, weights)
+
+
+def check_smoothing(op: str, label_smoothing: float) -> float:
+    """``label_smoothing`` as a Python number, which must be from 0 to 1."""
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{op}: label_smoothing={label_smoothing} must be from 0 to 1.")
+    return float(label_smoothing)
 
 
 class _Options(NamedTuple):

@@ -25,6 +25,11 @@ def cross_entropy(logits, labels, weights=1, label_smoothing=0.0, ignore_index=N
     return nll((1 - label_smoothing) * logp + label_smoothing * mean, labels, ignore_index)
 
 
+def dense_cross_entropy(x, kernel, labels, bias=0, **options):
+    counted = np.count_nonzero(labels != options.get("ignore_index"))
+    return cross_entropy(x @ kernel + bias, labels, **options).sum() / max(counted, 1)
+
+
 def sigmoid_cross_entropy(logits, targets, positive_weights=1):
     positive = positive_weights * targets * special.log_expit(logits)
     return -(positive + (1 - targets) * special.log_expit(-logits)).mean(-1)
@@ -94,6 +99,24 @@ CASES = [
             Rejects(Sample(normal(4), 0, label_smoothing=2.0), ValueError, "label_smoothing=2"),
             Rejects(Sample(normal(4), 0, weights=uniform(3)), ValueError, r"weights.*\(4,\)"),
             Rejects(Sample(normal(2), 0, weights=np.float32([1, -2])), ValueError, "holds -2"),
+        ],
+    ),
+    OpCase(
+        ops.dense_cross_entropy,
+        dense_cross_entropy,
+        samples=[
+            Sample(
+                *(normal(2, 3, 4), normal(4, 5), integers(2, 3, low=-1, high=5)),
+                bias=normal(5),
+                label_smoothing=0.1,
+                ignore_index=-1,
+            ),
+            Sample(normal(515, 2), normal(2, 4100), integers(515, high=4100)),  # Two chunks.
+            Sample(normal(0, 2), normal(2, 3), integers(0, high=3)),
+        ],
+        errors=[
+            Rejects(Sample(normal(1, 2), normal(2, 3), np.array([3])), IndexError, "holds 3"),
+            Rejects(Sample(normal(1, 2), normal(3, 2), np.array([0])), ValueError, r"\(3, 2\)"),
         ],
     ),
     OpCase(
