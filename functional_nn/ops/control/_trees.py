@@ -147,7 +147,7 @@ def _fold_batch(
     local = jnp.stack(children).astype(jnp.int32)
     offsets = jnp.arange(size, dtype=jnp.int32).reshape(shape)[..., :1]
     # Row `size` of the states is the empty one. A child past the end points past that.
-    rows = jnp.where(local < 0, size, jnp.where(local < shape[-1], local + offsets, size + 1))
+    rows = jnp.where(local < 0, size, jnp.where(local < shape[-1], local + offsets[None], size + 1))
     xs = jax.tree.map(lambda x: x.reshape(size, *x.shape[len(shape) :]), xs)
     if not vectorized:
         chunk = _repeat(empty, (width,))
@@ -189,7 +189,7 @@ def _schedule(width: int, children: Array, has_leaf: bool) -> _Plan:
         taken = lax.dynamic_slice(queue, (head,), (width,))
         above = jnp.where(head + lanes < tail, parent[taken], size)
         waiting = waiting.at[above].add(-1, mode="drop")
-        sibling_came_first = jnp.tril(above[:, None] == above, -1).any(1)
+        sibling_came_first = jnp.tril(above[:, None] == above[None], -1).any(1)
         freed = (above < size) & (waiting[above] == 0) & ~sibling_came_first
         places = jnp.where(freed, tail + freed.cumsum(dtype=jnp.int32) - 1, queue.size)
         bounds = bounds.at[steps + 1].set(jnp.minimum(head + width, tail))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+from fnn_kernels.dispatch.promotion import standard_promotion
 
 from functional_nn.ops.core._checks import any_traced, not_an_array
 
@@ -28,7 +29,7 @@ def compiled(
     positional = [key for key in parameters if key not in keywords]
     options = [*static, *(key for key in keywords if key not in traced)]
     named = jax.named_scope(op)(function)  # For profiles and printed graphs.
-    jitted = jax.jit(named, static_argnames=options, inline=True)
+    jitted = jax.jit(standard_promotion()(named), static_argnames=options, inline=True)
 
     def checked(key: str, value: Any) -> Any:
         if key in options:

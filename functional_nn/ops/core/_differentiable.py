@@ -13,6 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from fnn_kernels.dispatch import BatchAxes
+from fnn_kernels.dispatch.promotion import standard_promotion
 from jax import Array
 
 from functional_nn.ops.core._checks import as_operands
@@ -67,7 +68,11 @@ def differentiable(
     if static != tuple(range(count)):
         raise ValueError(f"differentiable: static={static} must be the leading positions.")
 
+    # A user's functions keep the user's settings.
+    standard = standard_promotion() if vary_alike else lambda wrapped: wrapped
+
     def on_arrays(wrapped: Callable[..., Any]) -> Callable[..., Any]:
+        wrapped = standard(wrapped)
         # With jit disabled, JAX hands Python scalars on as they are.
         return functools.wraps(wrapped)(
             lambda *args: wrapped(*args[:count], *as_operands(name, args[count:], "an operand"))
@@ -97,7 +102,7 @@ def differentiable(
         def typed_bwd(*args: Any) -> tuple[Any, ...]:
             *options, (residuals, operands), dy = args
             types = jax.tree.unflatten(*operands.value)
-            cotangents = tuple(bwd(*options, residuals, dy))
+            cotangents = tuple(standard(bwd)(*options, residuals, dy))
             return jax.tree.map(_conform, cotangents, types, is_leaf=lambda leaf: leaf is None)
 
         reverse_mode.defvjp(typed_fwd, typed_bwd)

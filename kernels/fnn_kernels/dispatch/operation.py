@@ -23,6 +23,7 @@ from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
 from fnn_kernels.compiler.call import run_compiled
 from fnn_kernels.dispatch import sharding
 from fnn_kernels.dispatch.batch_axes import Axes, BatchAxes
+from fnn_kernels.dispatch.promotion import standard_promotion
 from fnn_kernels.dispatch.tangents import live_jvp
 
 Implementation = Literal["xla", "pallas"] | None
@@ -158,6 +159,7 @@ class Call:
         return None
 
     def _flat(self, function: Callable[..., Any]) -> Callable[..., list[Array]]:
+        @standard_promotion()
         def flat(*arrays: Array) -> list[Array]:
             remaining = iter(arrays)
             slots = [next(remaining) if is_present else None for is_present in self.present]
