@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from functional_nn import ops
 from tests.ops.table import families, run_once
+from tests.support.definitions import forced_kernels
+from tests.support.guards import guarded_kernels
 
 CASES = {f"{family}-{case.name}": case for family, cases in families().items() for case in cases}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -68,6 +70,10 @@ class Trial:
 
     def call(self, operands):
         return jax.tree.leaves(self.sample.call(self.case.op, operands))
+
+    def has_kernels(self):
+        traced = jax.make_jaxpr(self.value_and_gradients)(self.operands)
+        return "kernel_or_xla" in primitives(traced.jaxpr)
 
     def as_function(self, call, operands):
         """``call`` from the floating-point operands to the floating-point results, and a point."""
@@ -192,9 +198,54 @@ class Trial:
         assert used - PLUMBING == {"pushforward"}, f"{self.label}: grad bypasses the rule"
 
 
+@pytest.fixture(autouse=True)
+def strict_ranks():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
 @each_case
 def test_values_and_derivatives(case):
-    trials = [Trial(case, index) for index in range(len(case.samples))]
+    check_every_way([Trial(case, index) for index in range(len(case.samples))])
+
+
+@pytest.mark.slow
+@each_case
+def test_the_same_on_forced_kernels(case):
+    """The samples are small, so most would never reach a kernel."""
+    first = Trial(case, 0)
+    if first.has_kernels():
+        with forced_kernels(), guarded_kernels() as names:
+            check_every_way([first], eager=False)
+        assert names
+
+
+@each_case
+def test_forced_kernels_under_vmap_jvp_and_scan(case):
+    """One program through all three, which is as much as a quick test can afford to compile."""
+    trial = Trial(case, 0)
+    if not trial.has_kernels():
+        return
+    second = replaced(trial.operands, {0: trial.others[0]})
+
+    def step(_, firsts):
+        def tangents(first):
+            function, point = trial.as_function(trial.call, [first, *trial.operands[1:]])
+            _, tangents, results = jax.jvp(function, (point,), (trial.directions,), has_aux=True)
+            return results, tangents
+
+        return None, jax.vmap(tangents)(firsts)
+
+    firsts = stacked(trial.operands[0], second[0])[None]
+    with forced_kernels(), guarded_kernels():
+        outcome = run_once(lambda xs: jax.lax.scan(step, None, xs)[1], firsts)
+    for row, operands in enumerate((trial.operands, second)):
+        results, tangents = jax.tree.map(lambda x, row=row: np.asarray(x)[0, row], outcome)
+        trial.check("on kernels", operands, results, {})
+        trial.check_arrays("jvp on kernels", tangents, trial.slopes(operands, trial.inputs), 1)
+
+
+def check_every_way(trials, eager=True):
     first = trials[0]
     pairs = list(map(stacked, first.operands, first.others))
 
@@ -210,7 +261,8 @@ def test_values_and_derivatives(case):
     plain, forward_mode, batched, scanned = jax.device_get(outcome)
     for trial, results in zip(trials, plain, strict=True):
         trial.check("under jit", trial.operands, *results)
-    first.check("in eager mode", first.operands, jax.device_get(first.call(first.operands)), {})
+    if eager:
+        first.check("in eager mode", first.operands, jax.device_get(first.call(first.operands)), {})
     for i, results in enumerate(batched):
         changed = replaced(first.operands, {i: first.others[i]})
         first.check_pair(f"under vmap over operand {i}", first.operands, changed, results)
