@@ -18,7 +18,6 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import MAX_ELEMENTS, SUPPORTED_HOST
 from fnn_kernels.compiler.call import run_compiled
 from fnn_kernels.dispatch import sharding
@@ -28,7 +27,8 @@ from fnn_kernels.dispatch.tangents import live_jvp
 
 Implementation = Literal["xla", "pallas"] | None
 
-_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int32, jnp.uint32)
+_HALF = (jnp.float16, jnp.bfloat16)
+_DTYPES = (*_HALF, jnp.float32, jnp.int32, jnp.uint32)
 _SHORT_INTEGERS = (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)
 
 _frozen: ContextVar[int | None] = ContextVar("frozen", default=None)
@@ -129,7 +129,8 @@ class Call:
 
     def kernel(self, *arrays: Array) -> list[Array]:
         types = _result_types(self, *map(jax.typeof, arrays))
-        given = arrays if self.operation.takes_narrow else map(wide, arrays)
+        widened = () if self.operation.takes_narrow else _HALF
+        given = (x.astype(jnp.float32) if x.dtype in widened else x for x in arrays)
         results = self._flat(self._kernel_if_worthwhile)(*given)
         return [y.astype(wanted.dtype) for y, wanted in zip(results, types, strict=True)]
 
