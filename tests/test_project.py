@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 # modules stand above its rooms, unless "." places them.
 ROOMS = {
     "": "functional_nn fnn_kernels",
-    "functional_nn": "cli training data kann models layers debug rewrite optimizers ops .",
+    "functional_nn": "cli training onnx data kann models layers debug rewrite optimizers ops .",
     "functional_nn.training": "engine storage config tasks reports",
     "functional_nn.training.tasks": "given kann sequences arrays heads .",
     "functional_nn.data": "tables text arrays batches io",

@@ -62,7 +62,7 @@ def summary(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    """Write a trained model as StableHLO or as a KANN file, and describe its input and output."""
+    """Write a trained model as ONNX, StableHLO or a KANN file, and describe its interface."""
     from functional_nn import training
 
     description = training.export(_open(options), options.file, overwrite=options.overwrite)

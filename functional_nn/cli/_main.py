@@ -94,7 +94,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     export = command_on_model(commands.export)
     export.add_argument(
-        "file", metavar="FILE", type=Path, help="KANN if it ends in .kan or .zst, else StableHLO"
+        "file", metavar="FILE", type=Path, help="ending in .onnx, .stablehlo, .kan or .zst"
     )
     for subparser in (predict, export):
         subparser.add_argument(

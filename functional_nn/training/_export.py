@@ -10,11 +10,12 @@ from fnn_kernels.files import write_atomically
 from functional_nn import kann
 from functional_nn._wording import exists
 from functional_nn.kann._files import side_files
+from functional_nn.training._onnx import encode_onnx
 from functional_nn.training._run import Run
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _KANN_SUFFIXES = (".kan", ".zst")
-_OTHER_FORMATS = (".onnx", ".tflite", ".pt", ".pth", ".h5", ".keras", ".pb", ".safetensors", ".npz")
+_OTHER_FORMATS = (".tflite", ".pt", ".pth", ".h5", ".keras", ".pb", ".safetensors", ".npz")
 
 
 def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
@@ -22,36 +23,49 @@ def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, 
 
     Args:
         run: A trained run.
-        path: The file to write. It is a KANN model if it ends in ``.kan`` or ``.zst``, and
-            otherwise serialised StableHLO for any batch size, which `jax.export.deserialize` opens.
+        path: The file to write. It is ONNX if it ends in ``.onnx``, a KANN model if in ``.kan`` or
+            ``.zst``, and otherwise serialised StableHLO, which `jax.export.deserialize` opens.
         overwrite: Whether to replace a file that exists.
     """
     path, task = Path(path), run.task
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(
-            f"Cannot write {path.suffix} files. Name it {path.stem}.stablehlo or {path.stem}.kan."
+            f"Cannot write {path.suffix} files. End its name in .onnx, .stablehlo or .kan."
         )
     is_kann = path.suffix.lower() in _KANN_SUFFIXES
     parts = side_files(run.model) if is_kann else task.export_files()
-    beside: dict[str, Any] = {name: f"{path}.{name}" for name in parts}
-    for file in (path, *map(Path, beside.values())):
-        if file.exists() and not overwrite:
+    places = {name: _place_beside(path, name, content) for name, content in parts.items()}
+    for file, content in [(path, None), *((places[name], parts[name]) for name in parts)]:
+        if file.exists() and not overwrite and not _holds(file, content):
             raise exists(file)
+    beside: dict[str, Any] = {name: str(file) for name, file in places.items()}
     if is_kann:
-        description = _write_kann(run, path, beside)
-    else:
-        description = _write_stablehlo(run, path)
-        for name, content in parts.items():
-            write_atomically(Path(beside[name]), content)
+        return {"file": str(path)} | _write_kann(run, path, beside) | beside
+    content, description = (encode_onnx if path.suffix.lower() == ".onnx" else _encode_stablehlo)(
+        run
+    )
+    for name, part in parts.items():
+        write_atomically(places[name], part)
+    write_atomically(path, content)
     return {"file": str(path)} | description | beside
 
 
-def _write_stablehlo(run: Run, path: Path) -> dict[str, Any]:
+def _place_beside(path: Path, name: str, content: bytes) -> Path:
+    """A file such as ``tokenizer.json`` keeps its name, unless another model's has taken it."""
+    own = path.with_name(name)
+    is_free = own.suffix and (not own.exists() or _holds(own, content))
+    return own if is_free else path.with_name(f"{path.name}.{name}")
+
+
+def _holds(file: Path, content: bytes | None) -> bool:
+    return content is not None and file.is_file() and file.read_bytes() == content
+
+
+def _encode_stablehlo(run: Run) -> tuple[bytes, dict[str, Any]]:
     signature = run.task.signature(*jax.export.symbolic_shape("batch"))
     function = jax.jit(partial(run.task.from_raw, run.model))
     exported = jax.export.export(function, platforms=_PLATFORMS)(*signature)
-    write_atomically(path, bytes(exported.serialize()))
-    return {
+    return bytes(exported.serialize()), {
         "format": "stablehlo",
         "input": ", ".join(each.str_short() for each in exported.in_avals),
         "output": exported.out_avals[0].str_short(),

@@ -39,8 +39,8 @@ def test_an_image_classifier(tmp_path):
     np.testing.assert_allclose(got, want, atol=1e-5)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         training.export(run, tmp_path / "model.kan")
-    with pytest.raises(ValueError, match=r"Cannot write \.onnx"):
-        training.export(run, tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match=r"Cannot write \.tflite"):
+        training.export(run, tmp_path / "model.tflite")
 
 
 def test_a_table_regressor_takes_raw_numbers_and_one_hot_categories(tmp_path):

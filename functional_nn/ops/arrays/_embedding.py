@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, as_indices, check_rank
 from functional_nn.ops.core._differentiable import Static, differentiable
+from functional_nn.ops.core._replaceable import replaceable
 
 
+@replaceable
 def embedding(
     table: ArrayLike, indices: ArrayLike, *, implementation: Implementation = None
 ) -> Array:

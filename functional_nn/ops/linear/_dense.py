@@ -14,10 +14,12 @@ from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
 from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.pointwise._named_activations import activation_function
 from functional_nn.ops.random._dropout import check_rate, dropout_mask
 
 
+@replaceable
 @partial(compiled, traced=("residual", "dropout_key"))
 def dense(
     x: ArrayLike,

@@ -15,10 +15,12 @@ from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
 from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.linear._dense import checked_ending, checked_weights
 from functional_nn.ops.pointwise._named_activations import activation_function
 
 
+@replaceable
 @partial(compiled, traced=("gate_kernel", "gate_bias", "residual", "dropout_key"))
 def feed_forward(
     x: ArrayLike,

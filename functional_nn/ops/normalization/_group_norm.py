@@ -33,7 +33,7 @@ def group_norm(
         [[-1.0, 1.0, 1.0, -1.0]]
     """
     x = as_features("group_norm", x)
-    batch, pixels, channels = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
+    batch, pixels, channels = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]
     check_groups("group_norm", groups, channels)
     grouped = wide(x).reshape(batch, pixels, groups, channels // groups).swapaxes(1, 2)
     z = layer_norm(grouped.reshape(batch, groups, pixels * channels // groups), eps=eps)

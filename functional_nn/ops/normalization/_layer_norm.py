@@ -15,10 +15,12 @@ from functional_nn.ops.core._checks import as_floating, check_broadcasts_to
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.core._rowwise import rowwise
 from functional_nn.ops.pointwise._arithmetic import add, multiply
 
 
+@replaceable
 @partial(compiled, traced=("residual",))
 def layer_norm(
     x: ArrayLike,

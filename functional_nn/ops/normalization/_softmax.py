@@ -20,8 +20,10 @@ from functional_nn.ops.core._checks import (
 )
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
+from functional_nn.ops.core._replaceable import replaceable
 
 
+@replaceable
 @partial(compiled, traced=("mask",))
 def softmax(
     x: ArrayLike,

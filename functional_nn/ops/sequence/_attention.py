@@ -27,6 +27,7 @@ from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._elementwise import FLOATS, promote
 from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.normalization._softmax import as_mask
 from functional_nn.ops.random._dropout import DropoutMask, check_rate, dropout_mask
 
@@ -42,6 +43,7 @@ class _Options(NamedTuple):
     implementation: Implementation
 
 
+@replaceable
 @partial(compiled, traced=("bias", "mask", "segments", "dropout_key"))
 def dot_product_attention(
     query: ArrayLike,

@@ -23,6 +23,7 @@ from functional_nn.ops.core._checks import (
     nan_unless,
 )
 from functional_nn.ops.core._differentiable import differentiable
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.linear._dense import dense
 from functional_nn.ops.normalization._layer_norm import layer_norm
 from functional_nn.ops.sequence._time_loop import Recurrence, recurrence
@@ -30,6 +31,7 @@ from functional_nn.ops.sequence._time_loop import Recurrence, recurrence
 NormScales = tuple[ArrayLike, ArrayLike]
 
 
+@replaceable
 def rnn(
     x: ArrayLike,
     input_kernel: ArrayLike,
@@ -76,6 +78,7 @@ def rnn(
     return outputs, final
 
 
+@replaceable
 def gru(
     x: ArrayLike,
     input_kernel: ArrayLike,
@@ -110,6 +113,7 @@ def gru(
     return outputs, final
 
 
+@replaceable
 def lstm(
     x: ArrayLike,
     input_kernel: ArrayLike,

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from functional_nn.ops.core._checks import as_floating, as_operand, check_rank, check_shape
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
+from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.spatial._windows import (
     Padding,
     Sizes,
@@ -219,6 +220,7 @@ def _pooled(x: Array, axes: Sequence[Axis], pool: Callable[[Windows, Array], Arr
     return y.reshape(batch, *(axis.outputs for axis in axes), channels)
 
 
+@replaceable
 def _maxima(implementation: Implementation, windows: Windows, x: Array) -> Array:
     return maximum(windows, implementation, x)
 

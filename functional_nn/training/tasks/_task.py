@@ -1,15 +1,18 @@
 """The three things that a kind of problem supplies: its data section, its task and its models."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import jax
 import msgspec
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from functional_nn.data import Source, Splits, Table
+from functional_nn.training.tasks._flat import jit_model
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
@@ -30,6 +33,8 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
     rising: ClassVar[tuple[str, ...]] = ("accuracy",)
     # Fields of type `bytes` that a run keeps as files of their own, with those files' names.
     files: ClassVar[dict[str, str]] = {}
+    # What an ONNX file calls the inputs of `forward`. Without them, a task has no such file.
+    input_names: ClassVar[tuple[str, ...]] = ()
     # Fields that a run does not keep, and which are None once it has been opened.
     unsaved: ClassVar[tuple[str, ...]] = ()
 
@@ -149,8 +154,50 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         return {"values": "estimates"}
 
     def export_files(self) -> dict[str, bytes]:
-        """What goes beside an exported file, by the suffix that is added to its name."""
+        """What goes beside an exported file, by name."""
         return {name: getattr(self, field) for field, name in self.files.items()}
+
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        """The outputs of an ONNX file by name, from the inputs of :meth:`forward`."""
+        return {"output": self.forward(model, *inputs)}
+
+    def onnx_inputs(self, graph: Any) -> list[Any]:
+        """Declares an ONNX graph's inputs, and gives those of :meth:`served`."""
+        if not self.input_names:
+            raise ValueError(f"This run ({self.problem}) has no ONNX form. Use .stablehlo.")
+        return [
+            graph.input(name, each.shape, np.int64 if each.dtype.kind == "i" else each.dtype)
+            for name, each in zip(self.input_names, self.signature(graph.batch), strict=True)
+        ]
+
+    def to_onnx(self, model: Any, graph: Any) -> dict[str, Any]:
+        """Fills a `Translator`, and returns what its user needs to know."""
+        outputs = graph.apply(partial(self.served, model), *self.onnx_inputs(graph))
+        for name in sorted(outputs, key=lambda name: name == "label"):
+            graph.output(name, self.onnx_output(graph, name, outputs[name]))
+        return {key: note for key, note in self.export_notes().items() if key != "values"}
+
+    def onnx_output(self, graph: Any, name: str, value: Any) -> Any:
+        """One of the results of :meth:`served`, with anything done to it that JAX cannot do."""
+        return value
+
+    def example_inputs(self, count: int) -> list[np.ndarray]:
+        """A batch that :meth:`forward` could be given, to try an exported file on."""
+        rng, (batch,) = np.random.default_rng(count), jax.export.symbolic_shape("batch")
+        inputs = []
+        for each in self.signature(batch):
+            shape = count, *(n if isinstance(n, int) else count + 4 for n in each.shape[1:])
+            values = rng.normal(size=shape) if each.dtype.kind == "f" else rng.random(shape) < 0.8
+            inputs.append(values.astype(each.dtype))
+        return inputs
+
+    def onnx_trial(self, model: Any, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Inputs for the ONNX file, and the outputs that it must give for them, but for labels."""
+        inputs = self.example_inputs(count)
+        wide = (x.astype(np.int64) if x.dtype.kind == "i" else x for x in inputs)
+        outputs = jit_model(self.served, model)(*inputs)
+        outputs.pop("label", None)
+        return dict(zip(self.input_names, wide, strict=True)), outputs
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
         """Writes a KANN file, and returns the :meth:`export_notes` that differ for it."""

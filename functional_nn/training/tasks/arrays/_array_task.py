@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class ArrayTask(Task, frozen=True):
     """A task on examples of one shape."""
 
     inputs: Columns | Scaling
+
+    input_names: ClassVar[tuple[str, ...]] = ("x",)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -61,6 +63,10 @@ class ArrayTask(Task, frozen=True):
         if not isinstance(self.inputs, Columns):
             return Task.export_notes(self)
         return Task.export_notes(self) | {"features": [each.name for each in self.inputs.inputs]}
+
+    def example_inputs(self, count: int) -> list[np.ndarray]:
+        (noise,), (mean, scale) = Task.example_inputs(self, count), self._scaling()
+        return [noise * scale + mean]
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
         kann.save([*self.kann_opening(), model], path, input_shape=self.input_shape)

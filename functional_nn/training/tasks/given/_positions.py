@@ -84,11 +84,17 @@ class PositionClasses(GivenInputs, frozen=True, tag="positions"):
 
     def predict(self, model: Any, *inputs: Any) -> Classified:
         chances = GivenInputs.predict(self, model, *inputs)
-        labels = (chances > 0.5).astype(int) if self.one_logit else chances.argmax(axis=-1)
-        return Classified(labels, chances, [])
+        return Classified(self._decide(chances), chances, [])
+
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        chances = self.finish(model, *inputs)
+        return {"probabilities": chances, "label": self._decide(chances)}
 
     def export_notes(self) -> dict[str, Any]:
         return {"values": "logits"}
 
     def _logits(self, outputs: Array) -> Array:
         return jnp.stack([jnp.zeros_like(outputs), outputs], -1) if self.one_logit else outputs
+
+    def _decide(self, chances: Any) -> Any:
+        return (chances > 0.5).astype(int) if self.one_logit else chances.argmax(axis=-1)

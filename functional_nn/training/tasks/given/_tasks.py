@@ -41,6 +41,7 @@ class GivenInputs(Task, frozen=True):
     criteria: Any
 
     unsaved: ClassVar[tuple[str, ...]] = ("criteria",)
+    input_names: ClassVar[tuple[str, ...]] = ("x",)
 
     @property
     def mixes_rows(self) -> bool:
@@ -97,6 +98,12 @@ class GivenInputs(Task, frozen=True):
             parts.append(jax.device_get(compiled(source.load(rows, 0, None)["x"])))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(source)], *parts)
 
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        paths = jax.tree.leaves_with_path(self.forward(model, *inputs))
+        return {
+            jax.tree_util.keystr(p, simple=True, separator=".") or "output": y for p, y in paths
+        }
+
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         if self.example is None:
             raise ValueError("Only a model whose x is a single array can be exported.")
@@ -149,6 +156,9 @@ class GivenWithHead(GivenInputs, Supervised, frozen=True, tag="given"):
 
     def forward(self, model: Any, *inputs: Array) -> Array:
         return self.head.exported(self.logits(model, {"x": inputs[0]}))
+
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        return Supervised.served(self, model, *inputs)
 
     def export_notes(self) -> dict[str, Any]:
         return self.head.export_notes()

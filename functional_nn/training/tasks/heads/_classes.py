@@ -157,6 +157,13 @@ class Classes(Head, frozen=True, tag="classification"):
         chances = zip(self.names, predictions.probabilities.T, strict=True)
         return {"prediction": predictions.labels} | {f"probability_{n}": p for n, p in chances}
 
+    def served(self, outputs: Array) -> dict[str, Array]:
+        chances = self.estimates(outputs)
+        return {"probabilities": chances, "label": self.decide(chances)}
+
+    def onnx_label(self, graph: Any, label: Any) -> Any:
+        return graph.node("Gather", self.labels, label, shape=label.shape)
+
     def export_notes(self) -> dict[str, Any]:
         notes = {"values": "logits", "classes": self.names}
         if self.threshold is None:

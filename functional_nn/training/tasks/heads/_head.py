@@ -104,6 +104,14 @@ class Head(msgspec.Struct, frozen=True, tag_field="kind"):
         """What a StableHLO file gives."""
         return outputs
 
+    def served(self, outputs: Array) -> dict[str, Array]:
+        """The outputs of an ONNX file, from what :meth:`exported` gives."""
+        raise NotImplementedError
+
+    def onnx_label(self, graph: Any, label: Any) -> Any:
+        """The output ``label`` as :meth:`predictions` gives it."""
+        return label
+
     def export_notes(self) -> dict[str, Any]:
         """What the reader of an exported file needs to know about its output."""
         raise NotImplementedError

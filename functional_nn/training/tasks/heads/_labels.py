@@ -102,7 +102,7 @@ class Labels(Head, frozen=True, tag="multilabel"):
 
     def decide(self, chances: Any) -> Any:
         """Whether each example has each label, in NumPy or under ``jit``."""
-        return chances > np.array(self.thresholds or 0.5)
+        return chances > np.array([self.thresholds or [0.5]])
 
     def predictions(self, estimates: np.ndarray, files: list[str]) -> Classified:
         return Classified(self.decide(estimates), estimates, files)
@@ -118,6 +118,10 @@ class Labels(Head, frozen=True, tag="multilabel"):
             for kind, matrix in parts.items()
             for name, column in zip(self.names, matrix.T, strict=True)
         }
+
+    def served(self, outputs: Array) -> dict[str, Array]:
+        chances = self.estimates(outputs)
+        return {"probabilities": chances, "label": self.decide(chances)}
 
     def export_notes(self) -> dict[str, Any]:
         cuts = {"thresholds": self.thresholds} if self.thresholds else {}

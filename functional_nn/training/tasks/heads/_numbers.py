@@ -108,6 +108,9 @@ class Numbers(Head, frozen=True, tag="regression"):
     def exported(self, outputs: Array) -> Array:
         return self.values(outputs)
 
+    def served(self, outputs: Array) -> dict[str, Array]:
+        return {"prediction": outputs[:, 0] if self.outputs == 1 else outputs}
+
     def export_notes(self) -> dict[str, Any]:
         return {"values": "estimates"}
 

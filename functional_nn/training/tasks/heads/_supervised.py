@@ -100,6 +100,12 @@ class Supervised(Task, frozen=True):
         files = {"file": predictions.files} if predictions.files else {}
         return files | self.head.columns(predictions)
 
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        return self.head.served(self.forward(model, *inputs))
+
+    def onnx_output(self, graph: Any, name: str, value: Any) -> Any:
+        return self.head.onnx_label(graph, value) if name == "label" else value
+
     def _as_members(self, logits: Array) -> Array:
         members = logits[:, None] if logits.ndim == 2 else logits
         if members.shape[2:] != (self.outputs,):

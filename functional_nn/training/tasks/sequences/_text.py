@@ -13,7 +13,7 @@ from flax import nnx
 from fnn_kernels.files import write_atomically
 from jax import Array
 
-from functional_nn import kann
+from functional_nn import kann, ops
 from functional_nn._progress import track
 from functional_nn.data import Source, Splits, read_text
 from functional_nn.data.text._characters import TextWindows, fetch_shakespeare
@@ -52,6 +52,8 @@ class NextCharacter(Task, frozen=True, tag="text"):
 
     alphabet: str
     window: int
+
+    input_names: ClassVar[tuple[str, ...]] = ("symbols",)
     keeps_window: bool = False
 
     @cached_property
@@ -111,6 +113,17 @@ class NextCharacter(Task, frozen=True, tag="text"):
 
     def format(self, predictions: str) -> Iterable[str]:
         return predictions.split("\n")
+
+    def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
+        logits = self.forward(model, *inputs)
+        return {"logits": logits, "probabilities": ops.softmax(logits)}
+
+    def example_inputs(self, count: int) -> list[np.ndarray]:
+        return [
+            np.random.default_rng(count).integers(
+                self.outputs, size=(count, count + 4), dtype=np.int32
+            )
+        ]
 
     def export_notes(self) -> dict[str, Any]:
         return {"values": "logits", "symbols": self.vocabulary.numbers}
