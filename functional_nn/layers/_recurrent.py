@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs
+from functional_nn.layers._arguments import check_dtypes, check_rngs
 from functional_nn.ops.core._checks import as_operands
+from functional_nn.ops.core._precision import PrecisionLike
 
 State = Any
 """``[batch, hidden]``, or for an LSTM a pair ``(hidden, cell)`` of that shape."""
@@ -39,11 +40,13 @@ class _Recurrent(nnx.Module):
         hidden_kernel_init: Initializer = _ORTHOGONAL,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_rngs(self, rngs)
+        check_dtypes(self, dtype, param_dtype)
         self.in_features, self.hidden_features, self.reverse = in_features, hidden_features, reverse
-        self.dtype = dtype
+        self.dtype, self.precision = dtype, precision
 
         def kernel(init: Initializer, rows: int) -> nnx.Param:
             # Gate by gate, so that each is orthogonal. In float32, as QR has no half precision.
@@ -77,7 +80,8 @@ class _Recurrent(nnx.Module):
             "norm_scales": tuple(scale[...] for scale in scales if scale is not None) or None,
             **self._own_arguments(),
         }
-        return type(self).operator(**self._in_dtype(arrays), lengths=lengths, reverse=self.reverse)
+        options = {"lengths": lengths, "reverse": self.reverse, "precision": self.precision}
+        return type(self).operator(**self._in_dtype(arrays), **options)
 
     def step(self, x: Array, state: State) -> tuple[Array, State]:
         """The output and new state of one step, for ``x`` of shape ``[batch, features]``."""
@@ -119,6 +123,7 @@ class RNN(_Recurrent):
         hidden_kernel_init: Initialises each gate's block of the hidden kernel.
         dtype: The dtype to compute in; by default that of the input and parameters together.
         param_dtype: The dtype of the parameters.
+        precision: ``"bfloat16"`` allows 16-bit products, as in the operator.
         rngs: The source of the initial weights.
 
     Example:

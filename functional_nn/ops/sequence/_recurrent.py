@@ -1,7 +1,7 @@
 """Recurrent networks over whole sequences: arguments, lengths and the input's projection."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,20 @@ from functional_nn.ops.core._checks import (
     nan_unless,
 )
 from functional_nn.ops.core._differentiable import differentiable
+from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
 from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.linear._dense import dense
 from functional_nn.ops.normalization._layer_norm import layer_norm
 from functional_nn.ops.sequence._time_loop import Recurrence, recurrence
 
 NormScales = tuple[ArrayLike, ArrayLike]
+
+
+class _Options(NamedTuple):
+    cell: Cell
+    reverse: bool
+    precision: PrecisionLike
+    implementation: Implementation
 
 
 @replaceable
@@ -42,6 +50,7 @@ def rnn(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """Run ``h = tanh(x[t] @ input_kernel + h @ hidden_kernel + bias)`` along each sequence.
@@ -62,6 +71,7 @@ def rnn(
             the order of ``x``.
         norm_scales: Two vectors shaped like ``bias``. If given, the input's and the state's
             projections each go through ``layer_norm`` with that scale, before any bias.
+        precision: ``"bfloat16"`` allows 16-bit products. By default, JAX's matmul precision.
         implementation: ``"xla"`` or ``"pallas"``; by default, whichever suits.
 
     Returns:
@@ -73,7 +83,7 @@ def rnn(
         ((2, 5, 4), (2, 4))
     """
     weights = input_kernel, hidden_kernel, bias, None, norm_scales
-    how = Recurrence(cells.RNN, bool(reverse), implementation)
+    how = _Options(cells.RNN, bool(reverse), precision, implementation)
     outputs, (final,) = _run("rnn", how, x, weights, [state], lengths)
     return outputs, final
 
@@ -90,6 +100,7 @@ def gru(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """Run ``gru_cell`` along each sequence; the gradient is its rule, back through time.
@@ -108,7 +119,7 @@ def gru(
         ((2, 5, 4), [0.0, 0.0, 0.0, 0.0])
     """
     weights = input_kernel, hidden_kernel, bias, hidden_bias, norm_scales
-    how = Recurrence(cells.GRU, bool(reverse), implementation)
+    how = _Options(cells.GRU, bool(reverse), precision, implementation)
     outputs, (final,) = _run("gru", how, x, weights, [state], lengths)
     return outputs, final
 
@@ -124,6 +135,7 @@ def lstm(
     lengths: ArrayLike | None = None,
     reverse: bool = False,
     norm_scales: NormScales | None = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """Run ``lstm_cell`` and ``lstm_output`` along each sequence, and their rules back through time.
@@ -142,13 +154,13 @@ def lstm(
         raise TypeError(f"lstm: state must be a pair (hidden, cell), not {type(state).__name__}.")
     weights = input_kernel, hidden_kernel, bias, None, norm_scales
     parts = [None, None] if state is None else list(state)
-    how = Recurrence(cells.LSTM, bool(reverse), implementation)
+    how = _Options(cells.LSTM, bool(reverse), precision, implementation)
     outputs, (hidden, cell) = _run("lstm", how, x, weights, parts, lengths)
     return outputs, (hidden, cell)
 
 
 def _run(
-    op: str, how: Recurrence, x: ArrayLike, weights: tuple, state: list, lengths: ArrayLike | None
+    op: str, how: _Options, x: ArrayLike, weights: tuple, state: list, lengths: ArrayLike | None
 ) -> tuple[Array, list[Array]]:
     x = as_floating(op, x)
     check_rank(op, x, 3, "x", "[batch, time, features]")
@@ -161,7 +173,7 @@ def _run(
 
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run_compiled(
-    op: str, how: Recurrence, x: Array, weights: tuple, state: list, lengths: Array | None
+    op: str, how: _Options, x: Array, weights: tuple, state: list, lengths: Array | None
 ) -> tuple[Array, list[Array]]:
     dtype = jnp.result_type(x, *jax.tree.leaves((weights, state)))
     working = accumulator(dtype)
@@ -170,19 +182,21 @@ def _run_compiled(
     )
     (batch, time, _), hidden = x.shape, len(hidden_kernel)
     state = [_initial_state(op, part, (batch, hidden)).astype(working) for part in state]
-    x = x.astype(working)
     if lengths is not None:
         x = _unpadded(x, lengths)
         lengths = jnp.where(in_range(lengths, time + 1), lengths, time).astype(jnp.int32)
     choice: dict[str, Any] = {"implementation": how.implementation}
+    precision = resolve_precision(op, how.precision, x, *weights[:2])
+    project = partial(dense, x, input_kernel, precision=precision, **choice)
     if norm_scales is None:
-        gates, hidden_scale = dense(x, input_kernel, bias, **choice), None
+        gates, hidden_scale = project(bias), None
     else:
         input_scale, hidden_scale = norm_scales
-        gates = layer_norm(dense(x, input_kernel, **choice), input_scale, bias, **choice)
+        gates = layer_norm(project(), input_scale, bias, **choice)
     hidden_weights = hidden_kernel, hidden_bias, hidden_scale
-    outputs, *state = recurrence(how, (gates, state, lengths), hidden_weights)
-    return outputs.astype(dtype), [part.astype(dtype) for part in state]
+    loop = Recurrence(how.cell, how.reverse, precision, how.implementation, dtype)
+    outputs, *state = recurrence(loop, (gates, state, lengths), hidden_weights)
+    return outputs, [part.astype(dtype) for part in state]
 
 
 @differentiable

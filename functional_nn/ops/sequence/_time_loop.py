@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from fnn_kernels.blocks.precision import accumulator
+from fnn_kernels.blocks.precision import Precision, accumulator
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.linear.dense import Layer
 from fnn_kernels.normalization import layer_norm
 from fnn_kernels.sequence import recurrent
 from fnn_kernels.sequence.cells import Cell
 from jax import Array
+from jax.typing import DTypeLike
 
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
@@ -27,7 +28,9 @@ class Recurrence(NamedTuple):
 
     cell: Cell
     reverse: bool
+    precision: Precision
     implementation: Implementation
+    dtype: DTypeLike  # Of the outputs.
 
 
 def recurrence(how: Recurrence, sequences: Sequences, weights: Weights) -> tuple[Array, ...]:
@@ -60,14 +63,15 @@ def _recurrence_fwd(
 def _recurrence_bwd(how: Recurrence, residuals: tuple, cotangents: tuple[Array, Array]) -> tuple:
     previous, saved, (kernel, bias, scale), lengths = residuals
     choice: dict[str, Any] = {"implementation": how.implementation}
-    hidden, projected, dense = as_rows(previous), None, Layer(**choice)
+    hidden, projected, dense = as_rows(previous), None, Layer(precision=how.precision, **choice)
     dtype = accumulator(kernel.dtype)
     if scale is not None:
         (projected,) = dense.output(hidden, kernel, None, dtype=hidden.dtype)
         projected = projected.reshape(*previous.shape[:2], kernel.shape[1])
     backward = recurrent.backward_apart if how.cell.keeps_apart else recurrent.backward
+    options = {name: value for name, value in how._asdict().items() if name != "dtype"}
     dstate, *dgates = backward(
-        *cotangents, previous, saved, projected, kernel, scale, lengths, **how._asdict()
+        *cotangents, previous, saved, projected, kernel, scale, lengths, **options
     )
     dy = as_rows(dgates[-1])
     if projected is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnn_kernels.blocks.precision import Precision, wide
+from fnn_kernels.blocks.precision import Precision, for_xla, wide
 from fnn_kernels.pointwise.dropout import dropout
 
 # How many keys before and after its own place a query may see. `None` sets no limit.
@@ -78,7 +78,7 @@ def at_least_one_term(total: Array) -> Array:
 
 
 def _einsum(precision: Precision) -> Any:
-    return functools.partial(jnp.einsum, precision="highest" if precision == "highest" else None)
+    return functools.partial(jnp.einsum, precision=for_xla(precision))
 
 
 def _softmax(x: Operands, scale: float, reach: Reach, precision: Precision) -> tuple[Array, ...]:

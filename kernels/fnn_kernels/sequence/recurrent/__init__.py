@@ -8,6 +8,8 @@ Arrays:
     state: ``[states, batch, hidden]``.
     previous: ``[batch, time, hidden]``, the hidden state before each step.
     saved: ``[time, batch, parts * hidden]``, the rest of that state and what the cell saved.
+
+Only the outputs, which have the option ``dtype``, and their cotangent may be in half precision.
 """
 
 from typing import Any
@@ -32,9 +34,9 @@ _BACKWARD = (
 )
 
 # (gates, kernel, bias, scale, state, lengths) -> outputs, state; if saving, also previous, saved.
-forward = Operation(*_FORWARD, (0, 1), _is_long)
-forward_saving = Operation(*_FORWARD, (0, 1, 0, 1), _is_long)
+forward = Operation(*_FORWARD, (0, 1), _is_long, takes_narrow=True)
+forward_saving = Operation(*_FORWARD, (0, 1, 0, 1), _is_long, takes_narrow=True)
 # (doutputs, dstate, previous, saved, projected, kernel, scale, lengths) -> dstate, dgates; then,
 # for a cell that keeps the two projections apart, the cotangent of the state's.
-backward = Operation(*_BACKWARD, (1, 0), _is_long)
-backward_apart = Operation(*_BACKWARD, (1, 0, 0), _is_long)
+backward = Operation(*_BACKWARD, (1, 0), _is_long, takes_narrow=True)
+backward_apart = Operation(*_BACKWARD, (1, 0, 0), _is_long, takes_narrow=True)

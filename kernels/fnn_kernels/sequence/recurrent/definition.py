@@ -5,7 +5,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from fnn_kernels.blocks.precision import Precision, for_xla
 from fnn_kernels.normalization import layer_norm
 from fnn_kernels.normalization.layer_norm import DEFAULT_EPS
 from fnn_kernels.sequence.cells import Arrays, Cell, clear_rows, select_rows
@@ -46,11 +48,13 @@ def forward(
     *,
     cell: Cell,
     reverse: bool,
+    precision: Precision,
     save: bool,
+    dtype: DTypeLike,
 ) -> tuple[Array, ...]:
     def step(old: list[Array], inputs: tuple[Array, Array | None]) -> tuple[list[Array], tuple]:
         input_gates, active = inputs
-        hidden_gates = old[0] @ kernel
+        hidden_gates = jnp.matmul(old[0], kernel, precision=for_xla(precision))
         if scale is not None:
             hidden_gates = layer_norm.output.definition(hidden_gates, scale, 0, eps=DEFAULT_EPS)
         hidden_gates = hidden_gates if bias is None else hidden_gates + bias
@@ -60,7 +64,7 @@ def forward(
 
     inputs = swap_time((gates, active_steps(lengths, gates.shape[1])))
     final, (outputs, *kept) = lax.scan(step, list(state), inputs, reverse=reverse)
-    return swap_time(outputs), jnp.stack(final), *swap_time(kept[:1]), *kept[1:]
+    return swap_time(outputs).astype(dtype), jnp.stack(final), *swap_time(kept[:1]), *kept[1:]
 
 
 def backward(
@@ -75,6 +79,7 @@ def backward(
     *,
     cell: Cell,
     reverse: bool,
+    precision: Precision,
 ) -> tuple[Array, ...]:
     def step(dnew: list[Array], inputs: tuple) -> tuple[list[Array], tuple[Array, ...]]:
         doutput, hidden, unscaled, active, kept = inputs
@@ -88,7 +93,7 @@ def backward(
             dprojected, *_ = layer_norm.gradients.definition(
                 unscaled, dprojected, scale, eps=DEFAULT_EPS
             )
-        dold = [dold[0] + dprojected @ kernel.T, *dold[1:]]
+        dold = [dold[0] + jnp.matmul(dprojected, kernel.T, precision=for_xla(precision)), *dold[1:]]
         return select_rows(active, dold, dnew), dgates[: 1 + cell.keeps_apart]
 
     active = active_steps(lengths, doutputs.shape[1])

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
+from fnn_kernels.blocks.factors import Stretches, Words
 from fnn_kernels.blocks.loops import (
     Cover,
     Index,
@@ -25,15 +28,18 @@ from fnn_kernels.blocks.loops import (
     round_up,
     steps_for,
 )
-from fnn_kernels.blocks.packing import pack_panels
+from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, Format, format_for
+from fnn_kernels.blocks.packing import pack_panels, prefetch_share
+from fnn_kernels.blocks.precision import Precision, wide
 from fnn_kernels.blocks.register_tile import panels, product, tile_rows
-from fnn_kernels.blocks.rows import Part, padded, prefetch_share
+from fnn_kernels.blocks.rows import Part, along, padded
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.normalization.layer_norm import DEFAULT_EPS, normalize_row, row_gradient
 from fnn_kernels.sequence.cells import Cell, clear_rows, select_rows
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
 _FEW_ROWS, _SUMS = 3, 9  # So few rows make one tile, of so many vectors.
+_LEAST_NARROW = 32  # The hidden units from which 16-bit products repay packing the state.
 _UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
 
 
@@ -42,6 +48,7 @@ class _Plan(NamedTuple):
     reverse: bool
     rows: Cover
     hidden: int
+    format: Format
 
     def each_unit(self, body: Callable[[Index, Part], None]) -> None:
         """A decorator that runs its function on each slice of each of the step's rows."""
@@ -63,23 +70,52 @@ class _Plan(NamedTuple):
         return pl.ds(number * self.hidden + units.start, units.size)
 
 
-def _plan(cell: Cell, reverse: bool, batch: int, time: int, hidden: int) -> _Plan:
+def _plan(
+    cell: Cell, reverse: bool, precision: Precision, batch: int, time: int, hidden: int
+) -> _Plan:
     cpu = current_cpu()
     steps = min(steps_for(batch * time * cell.gates * hidden**2 / cpu.lanes), cpu.cores)
     steps = round_up(cdiv(batch, _MOST_ROWS), steps)
-    return _Plan(cell, reverse, Cover.of(batch, cdiv(batch, steps)), hidden)
+    # Integers are left out: so few rows, whose gradients span many magnitudes, gain nothing.
+    narrow = format_for(precision) == BFLOAT16 and hidden >= _LEAST_NARROW
+    rows = Cover.of(batch, cdiv(batch, steps))
+    return _Plan(cell, reverse, rows, hidden, BFLOAT16 if narrow else FLOAT32)
 
 
-def _packed_shape(depth: int, cover: Cover) -> tuple[int, ...]:
-    return cover.blocks, depth, round_up(cover.size, current_cpu().lanes)
+def _factor_shapes(plan: _Plan, depth: int, cover: Cover) -> list[jax.ShapeDtypeStruct]:
+    """Scratch memory for the packed weights, and for the words that they multiply."""
+    words = cdiv(depth, plan.format.group)
+    weights = cover.blocks, words, round_up(cover.size, current_cpu().lanes)
+    rows = padded(plan.rows.size, words) if plan.format != FLOAT32 else (1,)
+    return [jax.ShapeDtypeStruct(shape, plan.format.word) for shape in (weights, rows)]
 
 
-def _pack(kernel_ref: Ref, packed_ref: Ref, cover: Cover, *, transposed: bool) -> None:
-    used_ref = packed_ref.at[:, :, : cover.size]
-    pack_panels(kernel_ref, used_ref, lambda panel: (0, cover.start(panel)), transposed=transposed)
+def _pack(plan: _Plan, kernel_ref: Ref, packed_ref: Ref, cover: Cover, *, transposed: bool) -> None:
+    stretches = Stretches.whole(plan.format, kernel_ref.shape[transposed])
+    source, used_ref = (
+        Words(kernel_ref, int(transposed), stretches),
+        packed_ref.at[:, :, : cover.size],
+    )
+    pack_panels(source, used_ref, lambda panel: (0, cover.start(panel)), transposed=transposed)
+
+
+def _as_words(plan: _Plan, rows_ref: Ref, depth: int, words_ref: Ref) -> Ref:
+    """The left factor in the plan's format."""
+    if plan.format == FLOAT32:
+        return rows_ref
+    source = Words(rows_ref, 1, Stretches.whole(plan.format, depth))
+
+    @loop(plan.rows.size)
+    def _(row: Index) -> None:
+        @along(source.stretches.words)
+        def _(part: Part) -> None:
+            words_ref[row, part] = source[row, part]
+
+    return words_ref
 
 
 def _multiply(
+    format: Format,
     left_ref: Ref,
     packed_ref: Ref,
     cover: Cover,
@@ -94,6 +130,7 @@ def _multiply(
     equal ``pieces`` of each tile's sum. Going ``backwards`` (1) on every other step starts with the
     weights that are still in the cache.
     """
+    pieces = math.gcd(pieces, packed_ref.shape[1])
     depth = packed_ref.shape[1] // pieces
     # Heights differ by one at most: a low tile would wait on its own sums.
     rows = left_ref.shape[0]
@@ -114,6 +151,7 @@ def _multiply(
                     lambda k: left_ref[pl.ds(start, height), piece * depth + k],
                     lambda k: packed_ref[panel, piece * depth + k, : cover.size],
                     total,
+                    format,
                 )
 
             total = fold(pieces, add_piece, jnp.zeros((height, cover.size)))
@@ -147,10 +185,10 @@ def _recurrent_kernel(
     final_ref: Ref,
     *refs: Ref,
 ) -> None:
-    *kept_refs, packed_ref, state_ref, projected_ref, z_ref = refs
+    *kept_refs, packed_ref, words_ref, state_ref, projected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), gates_ref.shape[1]
     columns = plan.panels(kernel_ref.shape[1])
-    _pack(kernel_ref, packed_ref, columns, transposed=False)
+    _pack(plan, kernel_ref, packed_ref, columns, transposed=False)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -168,7 +206,8 @@ def _recurrent_kernel(
     def _(step: Index) -> None:
         t, now = time - 1 - step if plan.reverse else step, step & 1
         upcoming_refs = _at_step(plan, t, [gates_ref, outputs_ref, *kept_refs[:1]], kept_refs[1:])
-        _multiply(state_ref.at[now, 0], packed_ref, columns, store_projection, upcoming_refs, now)
+        left_ref = _as_words(plan, state_ref.at[now, 0], plan.hidden, words_ref)
+        _multiply(plan.format, left_ref, packed_ref, columns, store_projection, upcoming_refs, now)
         if scale_ref is not None:
             loop(plan.rows.size)(normalize)
 
@@ -182,7 +221,7 @@ def _recurrent_kernel(
             )
             new, saved = cell.forward(old, terms)
             active = _is_active(lengths_ref, example, t)
-            outputs_ref[example, t, units] = clear_rows(active, new[0])
+            outputs_ref[example, t, units] = clear_rows(active, new[0]).astype(outputs_ref.dtype)
             for part, value in enumerate(select_rows(active, new, old)):
                 state_ref[1 - now, part, row, units] = value
             if kept_refs:
@@ -197,17 +236,28 @@ def _recurrent_kernel(
 
 
 def forward(
-    gates: Array, kernel: Array, *others: Array | None, cell: Cell, reverse: bool, save: bool
+    gates: Array,
+    kernel: Array,
+    *others: Array | None,
+    cell: Cell,
+    reverse: bool,
+    precision: Precision,
+    save: bool,
+    dtype: DTypeLike,
 ) -> list[Array]:
     (batch, time, width), hidden = gates.shape, len(kernel)
-    plan = _plan(cell, reverse, batch, time, hidden)
+    plan = _plan(cell, reverse, precision, batch, time, hidden)
     kept = [floats(batch, time, hidden), floats(time, batch, cell.kept * hidden)] * save
     return cpu_call(
         partial(_recurrent_kernel, plan),
-        [floats(batch, time, hidden), floats(cell.states, batch, hidden), *kept],
+        [
+            jax.ShapeDtypeStruct((batch, time, hidden), dtype),
+            floats(cell.states, batch, hidden),
+            *kept,
+        ],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            _packed_shape(hidden, plan.panels(width)),
+            *_factor_shapes(plan, hidden, plan.panels(width)),
             padded(2, cell.states, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
@@ -228,10 +278,10 @@ def _recurrent_gradient_kernel(
     dinitial_ref: Ref,
     *refs: Ref,
 ) -> None:
-    *dgates_refs, packed_ref, dstate_ref, dprojected_ref, z_ref = refs
+    *dgates_refs, packed_ref, words_ref, dstate_ref, dprojected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), doutputs_ref.shape[1]
     columns = plan.panels(plan.hidden)
-    _pack(kernel_ref, packed_ref, columns, transposed=True)
+    _pack(plan, kernel_ref, packed_ref, columns, transposed=True)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -250,7 +300,7 @@ def _recurrent_gradient_kernel(
             dold, dterms = cell.backward(
                 parts[: cell.states],
                 parts[cell.states :],
-                [dnew[0] + doutputs_ref[example, t, units], *dnew[1:]],
+                [dnew[0] + wide(doutputs_ref[example, t, units]), *dnew[1:]],
             )
             active = _is_active(lengths_ref, example, t)
             dterms = [clear_rows(active, dterm) for dterm in dterms]
@@ -277,7 +327,10 @@ def _recurrent_gradient_kernel(
         following = minimum(t + 1, time - 1) if plan.reverse else maximum(t - 1, 0)
         by_example = doutputs_ref, previous_ref, *dgates_refs
         upcoming_refs = _at_step(plan, following, by_example, [saved_ref])
-        _multiply(dprojected_ref, packed_ref, columns, add_product, upcoming_refs, now, cell.gates)
+        left_ref = _as_words(plan, dprojected_ref, kernel_ref.shape[1], words_ref)
+        _multiply(
+            plan.format, left_ref, packed_ref, columns, add_product, upcoming_refs, now, cell.gates
+        )
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -285,16 +338,21 @@ def _recurrent_gradient_kernel(
 
 
 def backward(
-    doutputs: Array, dfinal: Array, *others: Array | None, cell: Cell, reverse: bool
+    doutputs: Array,
+    dfinal: Array,
+    *others: Array | None,
+    cell: Cell,
+    reverse: bool,
+    precision: Precision,
 ) -> list[Array]:
     batch, time, hidden = doutputs.shape
-    plan, width = _plan(cell, reverse, batch, time, hidden), cell.gates * hidden
+    plan, width = _plan(cell, reverse, precision, batch, time, hidden), cell.gates * hidden
     return cpu_call(
         partial(_recurrent_gradient_kernel, plan),
         [floats(*dfinal.shape), *[floats(batch, time, width)] * (1 + cell.keeps_apart)],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            _packed_shape(width, plan.panels(hidden)),
+            *_factor_shapes(plan, width, plan.panels(hidden)),
             padded(2, cell.states + 1, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
