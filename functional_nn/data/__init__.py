@@ -9,6 +9,7 @@ from functional_nn.data.batches._examples import (
     Examples,
     Scaling,
     channels_last,
+    is_constant,
     reshaped,
 )
 from functional_nn.data.batches._source import (
@@ -18,13 +19,21 @@ from functional_nn.data.batches._source import (
     Splits,
     plan_epoch,
     same_data,
+)
+from functional_nn.data.batches._splitting import (
+    copy_groups,
+    row_keys,
+    split_by_time,
     split_rows,
 )
 from functional_nn.data.io._download import fetch
 from functional_nn.data.io._files import read_text
 from functional_nn.data.tables._cells import are_numbers
-from functional_nn.data.tables._columns import Columns, Kinds
-from functional_nn.data.tables._csv import read_table
+from functional_nn.data.tables._columns import Columns
+from functional_nn.data.tables._copies import cell_keys, comparable
+from functional_nn.data.tables._frames import table_from
+from functional_nn.data.tables._learning import Kinds
+from functional_nn.data.tables._read import WORKBOOK_SUFFIXES, read_table
 from functional_nn.data.tables._table import Table, listing
 from functional_nn.data.tables._targets import (
     are_classes,
@@ -33,11 +42,13 @@ from functional_nn.data.tables._targets import (
     labelled_rows,
     target_values,
 )
+from functional_nn.data.tables._totals import find_totals, labelled_total, without_rows
 from functional_nn.data.text._parallel import read_parallel
 from functional_nn.data.text._trees import parse_trees
 
 __all__ = [
     "ARRAY_SUFFIXES",
+    "WORKBOOK_SUFFIXES",
     "ArraySource",
     "Augmentation",
     "Batch",
@@ -53,12 +64,18 @@ __all__ = [
     "TableName",
     "are_classes",
     "are_numbers",
+    "cell_keys",
     "channels_last",
     "class_names",
     "class_numbers",
+    "comparable",
+    "copy_groups",
     "fetch",
+    "find_totals",
     "from_pillow",
+    "is_constant",
     "labelled_rows",
+    "labelled_total",
     "listing",
     "named_images",
     "named_table",
@@ -70,7 +87,11 @@ __all__ = [
     "read_table",
     "read_text",
     "reshaped",
+    "row_keys",
     "same_data",
+    "split_by_time",
     "split_rows",
+    "table_from",
     "target_values",
+    "without_rows",
 ]

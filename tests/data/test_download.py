@@ -13,6 +13,16 @@ CONTENT = b"a,b\n1,2\n"
 CHECKSUM = hashlib.sha256(CONTENT).hexdigest()
 
 
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path != "/cut":
+            return super().do_GET()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(CONTENT)))
+        self.end_headers()
+        self.wfile.write(CONTENT[:3])
+
+
 @pytest.fixture
 def address(tmp_path, monkeypatch):
     (tmp_path / "served").mkdir()
@@ -20,7 +30,7 @@ def address(tmp_path, monkeypatch):
     monkeypatch.setenv("FNN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("FNN_DATA_DIR", str(tmp_path / "own"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    handler = functools.partial(Handler, directory=tmp_path / "served")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -36,7 +46,8 @@ def test_a_download_is_kept_and_a_damaged_copy_replaced(address, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "checksum", "cause"), [("set.csv", "0" * 64, "checksum"), ("gone", CHECKSUM, "HTTP")]
+    ("file", "checksum", "cause"),
+    [("set.csv", "0" * 64, "checksum"), ("gone", CHECKSUM, "HTTP"), ("cut", CHECKSUM, "broke off")],
 )
 def test_a_failed_download_leaves_nothing(address, tmp_path, file, checksum, cause):
     with pytest.raises(OSError, match=rf"{cause}.*FNN_DATA_DIR/small/set.csv"):

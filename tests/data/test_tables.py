@@ -1,7 +1,10 @@
 """Tables as people save them give the clean file's result, or an error that names the line."""
 
+import csv
 import gzip
+import io
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,6 @@ import pyarrow.parquet
 import pytest
 
 from functional_nn import data
-from functional_nn.data.tables import _csv
 
 CLEAN = """\
 length,mass,colour,kind
@@ -65,6 +67,20 @@ SAVED_AS = {
     "trailing delimiter": each_line(lambda _, line: line + ","),
     "index column": each_line(lambda number, line: f"{number or ''},{line}"),
     "total row": CLEAN + "Total,7210,,\n",
+    "unlabelled total": CLEAN + "17.375,7210,,\n",
+    "total above an average and a note": CLEAN + "Summe,7210\nMittel,1442,,\nStand: Mai, 2020\n",
+    "average above a total": CLEAN + "2.9,1442,,\n17.375,7210,,\n",
+    "total first": CLEAN.replace("1.5,", "17.375,7210,all,\n1.5,", 1),
+    "note": CLEAN + "\nSource: our own scales\n",
+    "windows-1252": CLEAN.replace("1200", "1\xa0200").encode("cp1252"),
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "old macintosh": CLEAN.replace("\n", "\r"),
+    "stray return": CLEAN.replace("950,red", "950,\rred"),
+    "aligned": CLEAN.replace(",,", ",?,").replace(",", "   "),
+    "aligned, then a tab": each_line(
+        lambda _, line: ' {}   {} {}\t"{}"'.format(*(cell or "?" for cell in line.split(",")))
+    ),
+    "uneven tabs": CLEAN.replace(",,", ",?,").replace(",", "\t").replace("950", "950\t"),
     "repeated header": CLEAN.replace("4.5", "length,mass,colour,kind\n4.5"),
 }
 
@@ -129,14 +145,12 @@ def test_a_table_without_a_header_keeps_its_first_row_and_matches_by_position(tm
         (CLEAN.replace("950,red,", "950,"), r"table.csv, line 4: 3 cells, but 4 columns"),
         (CLEAN.replace("950,red,", "9,50,red,"), r"line 4: 5 cells, but 4 columns"),
         (CLEAN.replace("red,cat", 'red,"cat', 1), r"line 2: a quotation mark is never closed"),
-        (CLEAN.replace("blue", "bl\xe5").encode("latin-1"), r"line 3: not UTF-8"),
         ("a\tb\n1,234\tx\n5,678\tx\n", r"line 2, column 'a': '1,234' could be 1234 or 1.234"),
         ("a;b\n950;x\n1.200;x\n", r"line 3, column 'a': '1.200' could be 1.2 or 1200"),
         ("a;b\n1,5;x\n2,5;x\n2.25;x\n1.234;x\n", r"line 5, column 'a': '1.234' could be"),
         (CLEAN.replace("blue", '"blue'), r"line 3: a quotation mark is not closed until line 6"),
         (CLEAN.replace("blue", '"'), r"line 3: a quotation mark is not closed until line 6"),
-        (CLEAN.encode("utf-16"), r"line 1: not UTF-8"),
-        (CLEAN.encode("utf-16-le"), r"line 1: not UTF-8"),
+        (CLEAN.encode("utf-16-le"), r"is not UTF-8"),
         ("on,y\n31/01/75,0\n31/01/55,1\n", r"line 3, .* either century"),
         ("dose,x,y\n" + "".join(f"{n},1,1\n" for n in range(20)), r"'dose' counts from 0 to 19"),
         ("a,a,b\n1,2,3\n4,5,6\n", r"2 columns named 'a'"),
@@ -172,8 +186,8 @@ def test_targets_decide_the_task(targets, classes):
     )
 
 
-def test_arrow_and_python_cut_random_text_into_the_same_cells(tmp_path):
-    rng, compared = np.random.default_rng(0), 0
+def test_random_text_is_cut_as_pythons_own_reader_cuts_it(tmp_path):
+    rng = np.random.default_rng(0)
     cells = [
         "",
         " ",
@@ -188,14 +202,17 @@ def test_arrow_and_python_cut_random_text_into_the_same_cells(tmp_path):
         '"e"f',
         "é\xa0",
     ]
-    for _ in range(400):
-        rows = [rng.choice(cells, rng.choice([2] * 20 + [0, 1, 3])) for _ in range(4)]
-        content = "\n".join(["a,b", *map(",".join, rows)]).encode()
-        body = _csv._Body(_csv._Text(tmp_path, content, ","), ["a", "b"], True, 2, 2)
-        if columns := body.split_evenly():
-            compared += 1
-            assert columns == body.split_row_by_row(), content
-    assert compared > 80
+    for _ in range(60):
+        rows = [rng.choice(cells, rng.choice([2] * 20 + [0, 3])) for _ in range(4)]
+        content = "\n".join(["u,v", "w,x", *map(",".join, rows), "y,z"])
+        parsed = csv.reader(io.StringIO(content), skipinitialspace=True)
+        want = [row for row in ([cell.strip() for cell in row] for row in parsed) if any(row)]
+        if all(len(row) == 2 for row in want):
+            table = read(tmp_path, content, header=True)
+            assert list(map(list, zip(*map(table.texts, "uv"), strict=True))) == want[1:], content
+        else:
+            with pytest.raises(ValueError, match="3 cells, but 2 columns"):
+                read(tmp_path, content, header=True)
 
 
 @pytest.mark.parametrize(
@@ -298,7 +315,7 @@ def test_identifiers_are_not_learnt_from(tmp_path):
     assert learn(table).describe() == [
         "numbers: year, paid",
         "categories: shop_id (3)",
-        "left out, as identifiers or because no value repeats: CustomerID, no",
+        "left out, as identifiers or constants, or because no value repeats: CustomerID, no",
     ]
     assert learn(table, numbers=["no"]).describe()[0] == "numbers: no, year, paid"
     rows = [f"{18 + n},{1500 + n},{1990 + n},{99 - n},{n}.5,0" for n in range(30)]
@@ -330,3 +347,160 @@ def test_typed_columns_give_what_their_text_does(tmp_path):
     mixed = typed | {"n": ["1.234", np.nan, 3, 4]}
     for source in (typed, mixed, arrow, arrow.to_pylist(), tmp_path / "table.parquet"):
         np.testing.assert_array_equal(encode(columns, source), encode(columns, table))
+
+
+def test_aligned_cells_may_hold_single_spaces(tmp_path):
+    table = read(tmp_path, "Home town    Rent   y\nNew York     1,500  0\nRome         900.5  1\n")
+    assert table.texts("home town") == ["New York", "Rome"]
+    assert table.numbers("rent").tolist() == [1500, 900.5]
+
+
+def test_windows_text_keeps_its_letters(tmp_path):
+    table = read(tmp_path, "ville;prix\nBesançon;12 €\nZürich;3,5 €\n".encode("cp1252"))
+    assert table.texts("ville") == ["Besançon", "Zürich"]
+    assert table.numbers("prix").tolist() == [12, 3.5]
+
+
+def column(tmp_path, cells, name="a", **kinds):
+    lines = [f"{name}\tb\ty", *(f"{cell}\t{n % 2}.5\t0" for n, cell in enumerate(cells))]
+    table = read(tmp_path, "\n".join(lines))
+    return table, learn(table, **kinds)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["₹14,999.5", "₹999", "-₹5"], [14999.5, 999, -5]),
+        (["R$ 12", "R$ 7.5", "R$3"], [12, 7.5, 3]),
+        (["Rs.1200", "Rs. 30", "Rs 4/-"], [1200, 30, 4]),
+        (["1248 CC", "998 cc", "1497"], [1248, 998, 1497]),
+        (["74 bhp", "1e2 bhp", "bhp", "5 bhp", "6 bhp"], [74, 100, np.nan, 5, 6]),
+        (["1 star", "2 stars", "NA"], [1, 2, np.nan]),
+        (["-3°C", "21.5 °C", "0°C"], [-3, 21.5, 0]),
+        (["80 m²", "64 m²", "1 200 m²"], [80, 64, 1200]),
+        (["5.1 l/100km", "7 l/100km"], [5.1, 7]),
+        (["USD 5", "USD 70"], [5, 70]),
+    ],
+)
+def test_numbers_with_one_unit(tmp_path, cells, values):
+    table, columns = column(tmp_path, cells)
+    got = encode(columns, table)[:, 0] * columns.inputs[0].scale + columns.inputs[0].mean
+    np.testing.assert_allclose(got, np.nan_to_num(values, nan=np.nanmean(values)), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["city_12", "city_7"],
+        ["Zone 3", "Zone 4"],
+        ["A1", "A2"],
+        ["9th", "11th"],
+        ["2 kg", "500 g"],
+        ["$5", "€5"],
+        ["5k", "500"],
+        ["2 years", "3 years", "4 years", "5 years", "10+ years"],
+    ],
+)
+def test_names_and_mixed_units_stay_categories(tmp_path, cells):
+    assert column(tmp_path, cells * 2)[1].describe()[1] == f"categories: a ({len(cells)})"
+
+
+def test_new_rows_may_leave_the_unit_out_but_not_change_it(tmp_path):
+    _, columns = column(tmp_path, ["1000 CC", "2000 CC"])
+    assert encode(columns, {"a": ["2000cc", 1000], "b": [0, 0]})[:, 0].tolist() == [1, -1]
+    with pytest.raises(ValueError, match=r"'1\.2 L' is not a number in 'cc'"):
+        encode(columns, {"a": "1.2 L", "b": 0})
+
+
+@pytest.mark.parametrize(
+    "pair", [(0.3, 0.1 + 0.2), (0.3, float(np.float32(0.3))), (0.0, 0.1 + 0.2 - 0.3), (1e9, 1e9)]
+)
+def test_a_constant_but_for_rounding_changes_nothing(tmp_path, pair):
+    assert column(tmp_path, pair * 3)[1].unused == ["a"]
+    _, columns = column(tmp_path, [*pair * 3, ""])
+    np.testing.assert_allclose(encode(columns, {"a": 77.0, "b": 1.0}), 0, atol=0.2)
+    scaling = data.Scaling.learn(data.Examples("", np.array([pair * 3]).T), np.arange(6))
+    assert scaling.scale[0] >= 1
+
+
+def test_tiny_quantities_are_not_constants(tmp_path):
+    table, columns = column(tmp_path, [1.6e-19, 3.2e-19])
+    np.testing.assert_allclose(encode(columns, table)[:, 0], [-1, 1])
+
+
+def test_declared_text_tells_na_from_an_empty_cell(tmp_path):
+    table, columns = column(tmp_path, ["NA", "", "EU"] * 2, text=["a"])
+    assert encode(columns, table)[:3, :3].tolist() == [[0, 0, 1], [1, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.parametrize("rows", [12, 500])
+def test_totals_are_found_by_their_sums(tmp_path, rows):
+    values = np.random.default_rng(0).lognormal(3, 1, (rows, 2)).round(2)
+
+    def lines(name, block):
+        return "".join(f"{name},{a:.2f},{b:.2f}\n" for a, b in np.atleast_2d(block))
+
+    body, total = lines("shop", values), lines("合計", values.sum(axis=0))
+    parts = [lines("shop", part) + lines("x", part.sum(axis=0)) for part in np.split(values, 2)]
+    mean = lines("平均", values.mean(axis=0))
+    for text in [body, body + total + mean, body + mean + total, "".join(parts) + total]:
+        table = read(tmp_path, f"name,a,b\n{text}")
+        np.testing.assert_array_equal(table.numbers("b"), values[:, 1])
+    assert len(read(tmp_path, f"name,a,b\n{body}Total,20,20\n")) == rows + 1  # An oil company.
+
+
+def test_chance_sums_are_not_totals():
+    rng = np.random.default_rng(0)
+    for rows in [4, 6, 10, 30, 100] * 6:
+        counts = rng.poisson([0.1, 0.3, 1, 3, 20], (rows, 5))
+        assert not len(data.find_totals(data.table_from(dict(enumerate(counts.T)))))
+
+
+def test_typed_columns_keep_their_types(tmp_path):
+    typed = {
+        "ratio": pa.array([1.234, 2.5, None, 4.0]),
+        "zip": pa.array(["10115", "20095"] * 2),
+        "grade": pa.array(list("1234")).dictionary_encode().take([0, 1, 1, 0]),
+        "on": pa.array([datetime(2024, 1, day, 23) for day in (2, 3, 4, 5)], pa.timestamp("ms")),
+        "tags": pa.array([[1], [2], [3], [4]]),
+        "region": pa.array(["NA", "EU", None, "NA"]),
+    }
+    pyarrow.parquet.write_table(pa.table(typed), path := tmp_path / "typed.parquet")
+    table = data.read_table(path)
+    assert table.column("ratio").type == pa.float64()
+    assert learn(table).describe()[:3] == [
+        "numbers: ratio",
+        "dates: on",
+        "categories: zip (2), grade (2)",
+    ]
+    assert labels(table, "region") == ["NA", "EU", "NA"]
+
+
+def test_a_workbook_gives_the_clean_result(tmp_path):
+    clean = read(tmp_path, CLEAN)
+    path = Path(__file__).with_name("pets.xlsx")  # CLEAN, with a title, a blank row and a total.
+    table = data.read_table(path)
+    assert table.column("length").type == pa.float64()
+    np.testing.assert_array_equal(encode(learn(table), table), encode(learn(clean), clean))
+    assert table.place("mass", 2).endswith("row 7, column 'mass'")
+    visits = data.read_table(path, sheet="Visits")
+    assert visits.dates("on", None)[0].tolist() == [19724.5, 19755]
+    assert visits.texts("region") == ["NA", "EU"]
+    with pytest.raises(ValueError, match="cannot be read as a workbook"):
+        read(tmp_path, path.read_bytes()[:900], "cut.xlsx")
+
+
+def test_ids_of_customers_and_rows_are_left_out():
+    rng = np.random.default_rng(0)
+    columns = {
+        "customer_id": np.arange(600) // 20,
+        "UserID": [f"u{n // 10}" for n in range(600)],
+        "ticket_no": rng.integers(10**8, size=600),
+        "order_id": np.arange(600) // 2,
+        "shop_id": rng.integers(40, size=600),
+        "paid": rng.integers(10**8, size=600),
+        "y": np.zeros(600),
+    }
+    learnt = learn(data.table_from(columns))
+    assert learnt.describe()[:2] == ["numbers: paid", "categories: shop_id (40)"]
+    assert learnt.unused == ["customer_id", "UserID", "ticket_no", "order_id"]

@@ -196,3 +196,11 @@ def test_subwords_spell_the_text_unchanged_and_lengths_are_limited():
         SentenceSource(subwords, source=as_sentences(["犬", "犬 " * MAX_SUBWORDS], "f"))
     with pytest.raises(ValueError, match="Cannot learn 6 subwords"):
         Subwords.learn(lines, 6)
+
+
+def test_lines_are_those_that_wc_counts(tmp_path):
+    (tmp_path / "c.en").write_bytes(b"red \rdog\r\nbig cat\n")
+    (tmp_path / "c.de").write_bytes("roter Hund\ngroße\r\r\r Katze\n".encode("cp1252"))
+    pairs = read_parallel(tmp_path / "c.en", tmp_path / "c.de")
+    want = [("red dog", "roter Hund"), ("big cat", "große Katze")]
+    assert [(source.text, target.text) for source, target in pairs] == want

@@ -1,8 +1,10 @@
 """Runs saved in each version of the formats still open. Add to them; never write them again."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from functional_nn import training
@@ -24,3 +26,18 @@ def test_a_saved_checkpoint_resumes(tmp_path, monkeypatch, capsys):
     run = training.train("table", {"train.epochs": 4}, resume=True)
     assert "Resuming after step 12 of 16" in capsys.readouterr().out
     assert run.result["steps"] == 16
+
+
+@pytest.mark.parametrize("name", ["messy", "typed", "bands"])
+def test_a_run_keeps_the_reading_of_tables_that_it_was_trained_with(name, tmp_path, monkeypatch):
+    """These hold copies, a total, units, ids, a class NA, float32 and labels in two spellings."""
+    monkeypatch.chdir(shutil.copytree(SAVED / "version_1", tmp_path / "copy"))
+    run, want = training.load(name), json.loads(Path(name, "expected.json").read_text())
+    got = run.predict(want["file"]).probabilities[:4]
+    np.testing.assert_allclose(got, want["probabilities"], atol=1e-4)
+    if name != "messy":  # Given anew, its file loses the row of totals.
+        loss = run.evaluate(run.config.data.test_path or want["file"])["loss"]
+        assert loss == pytest.approx(want["evaluation"]["loss"], rel=1e-4)
+    resumed = training.train(name, {"train.epochs": 3}, resume=True, quiet=True)
+    assert resumed.result["examples"] == run.result["examples"]
+    assert resumed.result["steps"] == 1.5 * run.result["steps"]

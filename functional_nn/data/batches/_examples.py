@@ -78,6 +78,19 @@ def check_finite(values: np.ndarray, rows: np.ndarray, origin: str) -> np.ndarra
     return values
 
 
+def is_constant(values: np.ndarray) -> bool:
+    """Whether finite values differ only by rounding, in double or in single precision."""
+    low, high = float(values.min()), float(values.max())
+    span, size = high - low, max(abs(low), abs(high))
+    if span <= 2**-47 * size:
+        return True
+    if size < 2**-40:  # What 0.1 + 0.2 - 0.3 leaves is a multiple of the last bit of 0.3.
+        bits = values * 2.0**60
+        return bool(np.abs(bits - bits.round()).max() < 1e-3 and size >= 2**-60)
+    # Times and serial numbers may also differ in their last digits alone, but really do.
+    return span <= min(2**-21 * size, 0.05) and len(np.unique(values)) <= 8
+
+
 def reshaped(examples: Examples, shape: Sequence[int]) -> Examples:
     """The same examples, each with this shape."""
     if math.prod(shape) != math.prod(examples.x.shape[1:]):
@@ -142,6 +155,8 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
     pixels: bool
     mean: list[float] | None = None
     scale: list[float] | None = None
+    # Whether the split kept copies together, which it must do again to find the same test split.
+    groups_copies: bool = False
 
     @classmethod
     def learn(cls, examples: Examples, rows: np.ndarray) -> "Scaling":
@@ -151,8 +166,9 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
         # In a flattened image, a pixel that is nearly always blank must not be blown up.
         width = 1 if pixels and len(shape) == 1 else shape[-1]
         sample = examples.take(rows[::stride]).reshape(-1, width).T.astype(np.float64, order="C")
-        scale = np.where(np.ptp(sample, axis=1) > 0, sample.std(axis=1), 1.0)
-        return cls(shape, pixels, sample.mean(axis=1).tolist(), scale.tolist())
+        # Dividing a constant by the deviation of its rounding would blow any later change up.
+        scale = [max(1.0, abs(x[0])) if is_constant(x) else x.std() for x in sample]
+        return cls(shape, pixels, sample.mean(axis=1).tolist(), list(map(float, scale)))
 
     def conform(self, examples: Examples) -> Examples:
         """With this shape, from channels first, without a channel axis, or flattened."""

@@ -135,33 +135,3 @@ def plan_epoch(
             draws = None if rng is None else rng.integers(2**63, size=len(rows))
             slots.append(Slot(rows, size, bucket, draws))
     return slots if rng is None else [slots[index] for index in rng.permutation(len(slots))]
-
-
-def split_rows(
-    count: int, validation: float, test: float, seed: int, classes: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sorted row numbers of a random training, validation and test split.
-
-    ``validation`` and ``test`` are fractions of ``count``. Given each row's class as an integer,
-    every split gets its share of each class, and training gets at least one row of each.
-    """
-    rng = np.random.default_rng(seed)
-    order = rng.permutation(count)
-    if classes is not None and count:
-        small = classes.astype(np.min_scalar_type(classes.max()))  # NumPy sorts these by radix.
-        order = order[np.argsort(small[order], kind="stable")]
-        sizes = np.bincount(classes)
-        sizes = sizes[sizes > 0]
-        starts = np.cumsum(sizes) - sizes
-        rank = np.arange(count) - np.repeat(starts, sizes)
-        place = (rank + np.repeat(rng.random(len(sizes)), sizes)) / np.repeat(sizes, sizes)
-        order = order[np.argsort(np.where(rank == 0, -1, place), kind="stable")]
-    held = [max(1, round(count * fraction)) if fraction else 0 for fraction in (validation, test)]
-    kept = count - sum(held)
-    if kept < 1:
-        raise ValueError(
-            f"{count} examples leave none to train on after holding out {held[0]} for validation "
-            f"and {held[1]} for the test. Lower data.validation and data.test, or add examples."
-        )
-    train_rows, validation_rows, test_rows = np.split(order, [kept, kept + held[0]])
-    return np.sort(train_rows), np.sort(validation_rows), np.sort(test_rows)

@@ -37,6 +37,7 @@ def fetch(name: str, url: str, sha256: str) -> Path:
         pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=downloader)
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
+        cause = "it broke off; try again" if "IncompleteRead" in str(error) else cause
         raise OSError(
             f"Could not download {url} ({cause}). "
             f"If you have the file, put it at $FNN_DATA_DIR/{name}."

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from functional_nn.data.tables._units import split_units, unit_key
+
 Decimal = Literal[".", ","] | None
 # Names a row, by its position, in an error.
 Place = Callable[[int], str]
@@ -52,8 +54,15 @@ def code_key(key: str) -> str:
 
 def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """The different cells, and which of them each row has: -1 for a null."""
+    if len(cells) == 1 and not cells.null_count:  # A server predicts on one row at a time.
+        return cells, np.zeros(1, np.intp)
     encoded = cells.dictionary_encode()
     return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
+
+
+def is_blank(column: pa.Array) -> pa.Array:
+    """Where a column of any type has nothing at all."""
+    return pc.equal(column, "") if column.type == TEXT else column.is_null(nan_is_null=True)
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -81,6 +90,22 @@ def are_numbers(cells: pa.Array | Sequence[str]) -> np.ndarray:
     return ~np.isnan(np.fmin(*_readings(cells)))
 
 
+def are_quantities(cells: pa.Array | Sequence[str]) -> np.ndarray:
+    """Whether each cell is a number, with or without a unit."""
+    cells = cells if isinstance(cells, pa.Array) else pa.array(cells, TEXT)
+    return ~np.isnan(rough_numbers(cells, "."))
+
+
+def rough_numbers(cells: pa.Array, decimal: Decimal) -> np.ndarray:
+    """Each cell's value whatever its unit, with NaN for anything else. Nothing is refused."""
+    if decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            return _floats(cells)
+    point, comma = _readings(split_units(cells)[0])
+    first, second = (comma, point) if decimal == "," else (point, comma)
+    return np.where(np.isnan(first), second, first)
+
+
 def plain_numbers(cells: pa.Array) -> np.ndarray | None:
     """The cells' values, if every one is a finite number as a program writes it."""
     with suppress(ValueError):
@@ -106,8 +131,14 @@ def decimal_mark(cells: pa.Array) -> Decimal:
     return _leading_mark(*_readings(cells.unique()))
 
 
-def parse_numbers(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray:
-    """The cells as float64, with NaN for a null. ``decimal`` settles cells such as 1,234."""
+def parse_numbers(
+    cells: pa.Array, decimal: Decimal, unit: Callable[[], str], place: Place
+) -> np.ndarray:
+    """The cells as float64, with NaN for a null.
+
+    ``decimal`` settles cells such as 1,234. ``unit`` gives the key of the unit that they may have,
+    and is called only if they are not all plain numbers.
+    """
     values = None
     with suppress(pa.ArrowInvalid):
         if decimal == ".":
@@ -115,16 +146,25 @@ def parse_numbers(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray
         elif not pc.match_substring(cells, ".").true_count:
             values = _floats(pc.replace_substring(cells, ",", ".") if decimal else cells)
     if values is None:
-        values = _parse_any_spelling(cells, decimal, place)
-    for row in np.flatnonzero(np.abs(values) > _LARGEST)[:1]:
-        cell = cells[row].as_py()
+        values = _parse_any_spelling(cells, decimal, unit(), place)
+    return check_size(values, cells, place)
+
+
+def check_size(values: np.ndarray, cells: pa.Array, place: Place) -> np.ndarray:
+    """``values``, which were read from ``cells`` and must fit float32."""
+    if np.count_nonzero(is_large := np.abs(values) > _LARGEST):
+        cell = cells[row := int(is_large.argmax())].as_py()
         raise ValueError(f"{place(row)}: {cell!r} is infinite, or too large to train on.")
     return values
 
 
-def _parse_any_spelling(cells: pa.Array, decimal: Decimal, place: Place) -> np.ndarray:
+def _parse_any_spelling(cells: pa.Array, decimal: Decimal, unit: str, place: Place) -> np.ndarray:
     spellings, codes = distinct(cells)
-    point, comma = _readings(spellings)
+    bare = spellings
+    if unit:
+        bare, units = split_units(spellings)
+        bare = pc.if_else(pc.is_in(units, pa.array(["", unit], TEXT)), bare, "")
+    point, comma = _readings(bare)
     decimal = _leading_mark(point, comma) or decimal
     has_both = (np.isnan(point) > np.isnan(comma)).any() and (
         np.isnan(comma) > np.isnan(point)
@@ -139,11 +179,13 @@ def _parse_any_spelling(cells: pa.Array, decimal: Decimal, place: Place) -> np.n
             )
     first, second = (comma, point) if decimal == "," else (point, comma)
     values = np.where(np.isnan(first), second, first)
-    for code in np.flatnonzero(np.isnan(values))[:1]:
-        raise ValueError(
-            f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} is not a number, "
-            "unlike the rest. Correct it, empty it, or list the column in data.text_columns."
-        )
+    for code in np.flatnonzero(np.isnan(values)):
+        if not unit or unit_key(spellings[code].as_py()) != unit:  # A unit alone has no value.
+            raise ValueError(
+                f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} is not a "
+                f"number{unit and f' in {unit!r}'}, unlike the rest. Correct it, empty it, or list "
+                "the column in data.text_columns."
+            )
     return np.append(values, np.nan)[codes]
 
 

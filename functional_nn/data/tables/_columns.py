@@ -1,147 +1,81 @@
-"""A table's columns as features: scaled numbers, dates and one-hot categories."""
+"""How a whole table becomes a model's inputs."""
 
 import dataclasses
 import itertools
-import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from functional_nn._progress import log
 from functional_nn.data.batches._examples import Examples
-from functional_nn.data.tables._cells import Decimal, category_key, code_key
-from functional_nn.data.tables._csv import read_table
+from functional_nn.data.tables._cells import MISSING, Decimal
+from functional_nn.data.tables._features import (
+    AnyColumn,
+    DateColumn,
+    Feature,
+    NumberColumn,
+    TextColumn,
+    WordsColumn,
+)
 from functional_nn.data.tables._frames import table_from
+from functional_nn.data.tables._learning import Kinds, learn_column
+from functional_nn.data.tables._read import read_table
 from functional_nn.data.tables._table import Table, listing, map_columns
-
-# The rarer values of a text column share the all-zero code with values that training never saw.
-_MAX_CATEGORIES = 256
-_COUNTED_ROWS, _COUNTED_SPELLINGS = 100_000, 10_000
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
-# What a column that counts the rows is, by its name.
-_SERIAL = re.compile(
-    r"(?i)(^|[\W_])(no|nr|n|i|idx|obs|case|row|line|item|key|code|record|sample|serial)\.?$"
-    r"|#|id$|index|num(ber|ero)?$"
-)
-_TIME = re.compile(
-    r"(?i)(^|[\W_])(age|t|time|step|period|year|quarter|month|week|day|hour)s?($|[\W_])"
-)
-# Fewer rows than this may count up by chance.
-_MIN_SERIAL_ROWS = 20
-_YEARS = (1700, 2200)
-_Cycle = Literal["year", "week", "day"]
-_CYCLE_DAYS: dict[_Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
-
-
-class Feature(NamedTuple):
-    """One input of the model, which is its raw value less ``mean`` and over ``scale``."""
-
-    name: str
-    mean: float = 0.0
-    scale: float = 1.0
-
-
-class NumberColumn(msgspec.Struct, frozen=True, tag="number", tag_field="kind"):
-    """Standardised. A missing cell becomes the mean, with a flag if training had any."""
-
-    name: str
-    mean: float
-    scale: float
-    flags_missing: bool
-
-    def features(self) -> list[Feature]:
-        flag = Feature(f"{self.name} is missing (then give {self.mean:.7g})")
-        return [Feature(self.name, self.mean, self.scale), flag][: 1 + self.flags_missing]
-
-    def encode(self, table: Table) -> list[np.ndarray]:
-        """Each feature's values, with NaN for what is to be zero."""
-        return self._scaled(table.numbers(self.name))
-
-    def _scaled(self, values: np.ndarray) -> list[np.ndarray]:
-        return [(values - self.mean) / self.scale, np.isnan(values)][: 1 + self.flags_missing]
-
-
-class DateColumn(NumberColumn, frozen=True, tag="date"):
-    """The number of days since 1970, and its place in each cycle that training saw come round."""
-
-    cycles: list[_Cycle]
-    day_first: bool | None
-
-    def features(self) -> list[Feature]:
-        days, *flag = NumberColumn.features(self)
-        waves = [
-            Feature(f"{wave}(2 pi {self.name} / {_CYCLE_DAYS[cycle]})")
-            for cycle in self.cycles
-            for wave in ("sin", "cos")
-        ]
-        return [days._replace(name=f"{self.name}, in days since 1970"), *flag, *waves]
-
-    def encode(self, table: Table) -> list[np.ndarray]:
-        days, _ = table.dates(self.name, self.day_first)
-        turns = [days / _CYCLE_DAYS[cycle] for cycle in self.cycles]
-        angles = [(2 * np.pi * (turn - np.floor(turn))).astype(np.float32) for turn in turns]
-        return self._scaled(days) + [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
-
-
-class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind"):
-    """One-hot. A missing cell is a category like any other."""
-
-    name: str
-    categories: list[str]
-
-    def features(self) -> list[Feature]:
-        return [Feature(f"{self.name} = {category}") for category in self.categories]
-
-    def encode(self, table: Table) -> list[np.ndarray]:
-        """Each row's position in ``categories``, or -1."""
-        known = {category: index for index, category in enumerate(self.categories)}
-        known = {code_key(category): index for category, index in known.items()} | known
-        spellings, codes = table.spellings(self.name)
-        keys = map(category_key, spellings.to_pylist())
-        return [np.array([known.get(key, known.get(code_key(key), -1)) for key in keys])[codes]]
-
-
-class Kinds(NamedTuple):
-    """What the user has said of a table's columns, which is otherwise guessed."""
-
-    text: Sequence[str] = ()
-    numbers: Sequence[str] = ()
-    day_first: bool | None = None
+from functional_nn.data.tables._targets import labelled_rows
 
 
 class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict=True):
-    """How a table becomes features, and where its target is."""
+    """How a table becomes features, and where its target is.
 
-    features: list[NumberColumn | DateColumn | TextColumn]
+    A row is stored as the features of its numbers and dates, then a position for each column of
+    categories, then those of its words. A model that is ``indexed`` takes it so. For any other,
+    the categories are made one-hot, and each column's features stand in the table's order.
+    """
+
+    features: list[AnyColumn]
     target: str
     text_target: bool = False
     # Every column of a training file that had no header, so that others match by position.
     positions: list[str] | None = None
-    # Identifiers, and columns in which no value repeats.
+    # Identifiers, constants, and columns in which no value repeats.
     unused: list[str] = msgspec.field(default_factory=list)
     # The training file's delimiter and decimal mark, since a short file may not show its own.
     decimals: dict[str, Decimal] = msgspec.field(default_factory=dict)
+    indexed: bool = False
+    # Of the rules by which training read and split its table, so that it can be done again.
+    version: int = 1
 
     @classmethod
     def learn(
-        cls, table: Table, rows: np.ndarray, names: Sequence[str], target: str, kinds: Kinds
+        cls,
+        table: Table,
+        rows: np.ndarray,
+        names: Sequence[str],
+        target: str,
+        kinds: Kinds,
+        *,
+        indexed: bool = False,
     ) -> "Columns":
         """Learns the columns ``names`` from ``rows``."""
-        learn = partial(_learn, table, rows, kinds=kinds, alone=len(names) == 1)
+        alone = len(names) == 1
+        learn = partial(learn_column, table, rows, kinds=kinds, indexed=indexed, alone=alone)
         learnt = dict(zip(names, map_columns(learn, names, len(table)), strict=True))
         features = [column for column in learnt.values() if column]
-        if not features:
-            raise ValueError(f"{table.path} has no column to learn from beside {target!r}.")
         unused = [name for name, column in learnt.items() if not column]
-        layout = cls.like(table, [], target)
-        return cls(
-            features, target, target in kinds.text, layout.positions, unused, layout.decimals
+        if not features:
+            raise ValueError(
+                f"{table.path} has no column to learn from beside {target!r}. Identifiers, "
+                "constants and text in which nothing repeats do not count."
+            )
+        return msgspec.structs.replace(
+            cls.like(table, [], target),
+            features=features,
+            text_target=target in kinds.text,
+            unused=unused,
+            indexed=indexed,
         )
 
     @classmethod
@@ -152,12 +86,34 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
             target,
             positions=None if table.has_header else table.names,
             decimals={table.delimiter: table.decimal} if table.delimiter else {},
+            version=2,
         )
+
+    @cached_property
+    def numbers(self) -> list[NumberColumn]:
+        """The columns of numbers and of dates."""
+        return [column for column in self.features if isinstance(column, NumberColumn)]
+
+    @cached_property
+    def categories(self) -> list[TextColumn]:
+        """The columns of categories."""
+        return [column for column in self.features if isinstance(column, TextColumn)]
+
+    @cached_property
+    def texts(self) -> list[WordsColumn]:
+        """The columns of free text."""
+        return [column for column in self.features if isinstance(column, WordsColumn)]
 
     @cached_property
     def inputs(self) -> list[Feature]:
         """The model's inputs, in order."""
-        return [feature for column in self.features for feature in column.features()]
+        if not self.indexed:
+            return [feature for column in self.features for feature in column.features()]
+        return [
+            *(feature for column in self.numbers for feature in column.features()),
+            *(Feature(f"{column.name}, as a position") for column in self.categories),
+            *(feature for column in self.texts for feature in column.features()),
+        ]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -166,24 +122,28 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
 
     def describe(self) -> list[str]:
         """A line for each way in which columns are used."""
-        groups: dict[str, list[str]] = {"numbers": [], "dates": [], "categories": []}
-        for column in self.features:
-            if isinstance(column, TextColumn):
-                groups["categories"].append(f"{column.name} ({len(column.categories)})")
-            else:
-                groups["dates" if isinstance(column, DateColumn) else "numbers"].append(column.name)
-        groups["left out, as identifiers or because no value repeats"] = self.unused
+        plain = [column for column in self.numbers if not isinstance(column, DateColumn)]
+        groups = {
+            "numbers": [each.name + (each.unit and f" ({each.unit})") for each in plain],
+            "dates": [each.name for each in self.numbers if isinstance(each, DateColumn)],
+            "categories": [f"{each.name} ({len(each.categories)})" for each in self.categories],
+            "free text": [f"{each.name} ({len(each.vocabulary)} words)" for each in self.texts],
+            "left out, as identifiers or constants, or because no value repeats": self.unused,
+        }
         return [f"{kind}: {listing(names)}" for kind, names in groups.items() if names]
 
-    def open(self, source: Any) -> Table:
-        """Another file, or anything that :func:`table_from` takes, with or without the target."""
+    def open(self, source: Any, **options: Any) -> Table:
+        """Another file, or anything that :func:`table_from` takes, with or without the target.
+
+        ``options`` are further ones of :func:`read_table`.
+        """
         if not isinstance(source, str | Path):
             return table_from(source)
+        read = partial(read_table, Path(source), decimals=self.decimals, **options)
         if self.positions is None:
-            names = [self.target, *(column.name for column in self.features)]
-            return read_table(Path(source), header=True, expect=names, decimals=self.decimals)
+            return read(header=True, expect=[self.target, *(each.name for each in self.features)])
         least = len(self.positions) - (self.target == self.positions[-1])
-        table = read_table(Path(source), header=False, min_width=least, decimals=self.decimals)
+        table = read(header=False, min_width=least)
         for names in (self.positions, [name for name in self.positions if name != self.target]):
             if len(names) == len(table.names):
                 return dataclasses.replace(table, names=names)
@@ -192,28 +152,43 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
             f"{len(self.positions)}, the target included, and without a header."
         )
 
+    def labelled(self, table: Table, classes: Sequence[str] | None) -> tuple[Table, Examples]:
+        """:func:`labelled_rows`, with targets read as a run's ``classes`` were, or as numbers."""
+        if classes is None:
+            table.numbers(self.target)  # Names the cell that is not one.
+            return labelled_rows(table, self.target)
+        as_text = self.text_target or not all(map(_is_number, classes))
+        literal = any(name.casefold() in MISSING for name in classes)
+        return labelled_rows(table, self.target, as_text=as_text, literal=literal)
+
     def encode(self, table: Table) -> Examples:
-        """The table's inputs. A text column is stored as one number, and spread out by batch."""
+        """The table's rows, as they are stored."""
+        packed = np.empty((self._places[-1][2], len(table)), np.float32)
+
+        def fill(place: tuple[AnyColumn, int, int]) -> None:
+            column, start, _ = place
+            for index, values in enumerate(column.encode(table), start):
+                packed[index] = values
+
+        map_columns(fill, self._places, len(table))
+        packed[np.isnan(packed)] = 0
+        unpack = self._one_hot if self.categories and not self.indexed else None
+        return Examples(str(table.path), np.ascontiguousarray(packed.T), unpack=unpack)
+
+    def normalize(self, x: Any) -> Any:
+        """Nothing is left to do: :meth:`encode` scales, in double precision."""
+        return x
+
+    @cached_property
+    def _places(self) -> list[tuple[AnyColumn, int, int]]:
+        """Where each column starts and ends in a stored row."""
+        columns: list[AnyColumn] = [*self.numbers, *self.categories, *self.texts]
+        widths = [1 if isinstance(each, TextColumn) else len(each.features()) for each in columns]
+        ends = list(itertools.accumulate(widths))
+        return list(zip(columns, [0, *ends], ends, strict=False))
+
+    def _one_hot(self, packed: np.ndarray) -> np.ndarray:
         numeric, starts = self._layout
-        packed = np.empty((len(numeric) + len(starts), len(table)), np.float32)
-        texts = [column for column in self.features if isinstance(column, TextColumn)]
-        others = [column for column in self.features if not isinstance(column, TextColumn)]
-        ends = itertools.accumulate(len(column.features()) for column in others)
-        jobs = [*zip(others, ends, strict=True), *zip(texts, itertools.count(len(numeric) + 1))]
-
-        def fill(job: tuple[Any, int]) -> None:
-            column, end = job
-            values = column.encode(table)
-            (block := packed[end - len(values) : end])[:] = values
-            block[np.isnan(block)] = 0
-
-        map_columns(fill, jobs, len(table))
-        return Examples(str(table.path), np.ascontiguousarray(packed.T), unpack=self._unpack)
-
-    def _unpack(self, packed: np.ndarray) -> np.ndarray:
-        numeric, starts = self._layout
-        if not len(starts):
-            return packed
         features = np.zeros((len(packed), *self.shape), np.float32)
         features[:, numeric] = packed[:, : len(numeric)]
         positions = packed[:, len(numeric) :].astype(np.intp)
@@ -221,13 +196,9 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         features[np.arange(len(packed))[:, None], places] = positions >= 0
         return features
 
-    def normalize(self, x: Any) -> Any:
-        """Nothing is left to do: :meth:`encode` scales, in double precision."""
-        return x
-
     @cached_property
     def _layout(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where among the features the numbers are, and where each text column starts."""
+        """Where among the one-hot features the numbers are, and where each text column starts."""
         numeric, starts, start = list[int](), [], 0
         for column in self.features:
             width = len(column.features())
@@ -239,84 +210,8 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
         return np.array(numeric, np.intp), np.array(starts, np.intp)
 
 
-def _learn(
-    table: Table, rows: np.ndarray, name: str, kinds: Kinds, *, alone: bool
-) -> NumberColumn | TextColumn | None:
-    if name in kinds.text:
-        return _learn_categories(table, rows, name)
-    if name in kinds.numbers or table.holds_numbers(name):
-        values = table.numbers(name)
-        if name not in kinds.numbers and not alone and _is_identifier(table, name):
-            return _learn_categories(table, rows, name)
-        return _learn_scale(name, values[rows])
-    if table.holds_dates(name):
-        days, day_first = table.dates(name, kinds.day_first)
-        days = days[rows]
-        if scaled := _learn_scale(name, days):
-            cycles = _cycles(days[~np.isnan(days)])
-            return DateColumn(
-                name, scaled.mean, scaled.scale, scaled.flags_missing, cycles, day_first
-            )
-    if table.holds_numbers(name, 0.5):
-        log.warning(
-            f"{table.path}: column {name!r} mixes numbers with words, so is taken as text. "
-            "If the words mean that a value is missing, empty those cells."
-        )
-    return _learn_categories(table, rows, name)
-
-
-def _is_identifier(table: Table, name: str) -> bool:
-    """Whether a column's numbers only name things."""
-    values = table.numbers(name)
-    if (values > np.floor(values)).any():
+def _is_number(name: str) -> bool:
+    try:
+        return not np.isnan(float(name))
+    except ValueError:
         return False
-    if _IDENTIFIER.search(name) or table.holds_codes(name):
-        return True
-    if len(values) < _MIN_SERIAL_ROWS or _TIME.search(name):
-        return False
-    steps = np.diff(values) * np.sign(values[-1] - values[0])
-    if not (steps.min() >= 1 and (steps == 1).mean() > 0.5):  # Some rows may have gone.
-        return False
-    if _SERIAL.search(name):
-        return True
-    if _YEARS[0] <= values.min() and values.max() <= _YEARS[1]:
-        return False
-    # In a sorted file, a serial number would give the target away, and mislead on new rows.
-    raise ValueError(
-        f"{table.path}: column {name!r} counts from {values[0]:.0f} to {values[-1]:.0f}, row by "
-        "row. If it only numbers the rows, list it in data.ignore. If it is a quantity, list it "
-        "in data.number_columns."
-    )
-
-
-def _learn_scale(name: str, values: np.ndarray) -> NumberColumn | None:
-    present = values[~np.isnan(values)] if math.isnan(values.sum()) else values
-    if not (count := len(present)):
-        return None
-    offsets = present - present[0]  # So that equal values have a deviation of exactly zero.
-    offsets -= (shift := offsets.sum() / count)
-    scale = math.sqrt(np.square(offsets, out=offsets).sum() / count) or 1.0
-    return NumberColumn(name, float(present[0] + shift), scale, count < len(values))
-
-
-def _cycles(days: np.ndarray) -> list[_Cycle]:
-    """Those that the dates span twice, and in which they do not all fall at one place."""
-    span, offsets = np.ptp(days), days[:: max(1, len(days) // _COUNTED_ROWS)] - days[0]
-    return [
-        cycle
-        for cycle, length in _CYCLE_DAYS.items()
-        if span >= 1.9 * length and np.abs(np.sin(np.pi * offsets / length)).max() > 0.02
-    ]
-
-
-def _learn_categories(table: Table, rows: np.ndarray, name: str) -> TextColumn | None:
-    # A category too rare to be met twice in this many rows has nothing to teach.
-    spellings, codes = table.spellings(name, rows[:: max(1, len(rows) // _COUNTED_ROWS)])
-    uses = np.bincount(codes)
-    commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
-    counts = Counter[str]()
-    for cell, count in zip(spellings.take(commonest).to_pylist(), uses[commonest], strict=True):
-        counts[category_key(cell)] += count
-    # A value seen once, such as a name or a serial number, can only be memorised.
-    common = sorted(key for key, count in counts.most_common(_MAX_CATEGORIES) if count > 1)
-    return TextColumn(name, common) if common and common != [""] else None

@@ -1,13 +1,15 @@
-"""CSV and TSV files, as people and spreadsheets save them."""
+"""Delimited text, as people and spreadsheets save it. Arrow does all the cutting into cells."""
 
-import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,94 +17,239 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from functional_nn._progress import log
-from functional_nn.data.io._files import read_text
-from functional_nn.data.tables._cells import (
-    MISSING,
-    TEXT,
-    Decimal,
-    are_numbers,
-    decimal_mark,
-    marked,
-)
-from functional_nn.data.tables._frames import read_parquet
-from functional_nn.data.tables._table import Table, listing, map_columns, name_key
+from functional_nn.data.io._files import read_utf8
+from functional_nn.data.tables._cells import TEXT, Decimal, decimal_mark, marked
+from functional_nn.data.tables._layout import SAMPLE_ROWS, Expected, Layout, find_layout
+from functional_nn.data.tables._table import Table, map_columns, name_key
 
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 # In order of preference, since a file with semicolons and decimal commas splits evenly on both.
 _DELIMITERS = "\t;|,"
-# How much of a file is looked at to learn its layout.
-_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_CELLS = 200, 2**20, 20_000
-_MIN_SAMPLE_ROWS = 20
-_CHUNK_CELLS = 2**18
+# Aligned columns are cut at any run of blanks, or only at runs that are longer than one space.
+_BLANKS = {" ": rb"[ \t]+", "  ": rb"[ \t]{2,}|\t"}
+_PADDED = re.compile(r"[^\s,;|] {2,}[^\s,;|]")
+_QUOTED = rb'"(?:[^"]++|"")*+"'
+_NOTE = re.compile(r"[#*]|.*[^\W\d].*[ :]|.*[ :].*[^\W\d]")
+_SAMPLE_BYTES, _SAMPLE_CELLS, _MIN_SAMPLE_LINES = 2**20, 20_000, 20
 _BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN = 2**23, 2**14
-_ASCII_SPACES = b" \t\v\f\x1c\x1d\x1e\x1f"
-_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
-
-_Row = tuple[int, list[str]]  # A line number and its cells.
 
 
-def read_table(
-    path: Path,
-    *,
-    header: bool | None = None,
-    expect: Sequence[str] = (),
-    min_width: int = 0,
-    decimals: Mapping[str, Decimal] | None = None,
-) -> Table:
-    """Reads a table, whatever its delimiter, past any title and blank rows.
+class _Record(NamedTuple):
+    """One row as it is written, which may take several lines, and its number of cells."""
 
-    Args:
-        path: A text file, which may be gzipped, or a Parquet file.
-        header: Whether it has a header. By default its first rows decide.
-        expect: Column names. The row that holds the most of them is the header.
-        min_width: Without a header, this many columns count even if the last ones are empty.
-        decimals: For a delimiter, or ``""`` for any, the decimal mark if the cells do not tell.
-    """
-    if path.suffix.lower() == ".parquet":
-        return read_parquet(path)
-    if path.suffix.lower() in _SPREADSHEETS:
-        raise ValueError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and give that.')
-    if path.suffix.lower() == ".zip":
-        raise ValueError(f"{path} is an archive. Unpack it, and give the table inside.")
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder, not a table. For images, use the images_cnn config.")
-    content = re.sub(rb"\Asep=.(?=\n)", b"", read_text(path).encode())  # Excel's hint.
-    text = _Text(path, content, _choose_delimiter(content, path, expect))
-    body = _find_body(text, header, expect, min_width)
-    columns = body.split_evenly() or body.split_row_by_row()
-    if not any(body.names) or not len(columns[0]):
+    text: str
+    width: int
+
+
+def read_csv(
+    path: Path, expected: Expected, decimals: Mapping[str, Decimal]
+) -> tuple[Table, dict[int, str]]:
+    """The table, and what is wrong with each row that has too few or too many cells."""
+    content = re.sub(rb"\Asep=.(?=\n)", b"", read_utf8(path))  # Excel's hint.
+    head = _head(content)
+    delimiter = _choose_delimiter(head, expected.names, "\t" in decimals)
+    text, opening = _Text.tidied(content, delimiter), _Text.tidied(head, delimiter)
+    sample = opening.records[: -1 if len(head) < len(content) else None] or opening.records
+    if is_checked := any("\n" in each.text or each.text.count('"') % 2 for each in opening.records):
+        text.refuse_stray_quotes(path)
+    layout = find_layout(path, text.rows(sample), expected)
+    start = opening.offset(layout.start)
+    columns, ragged = _even_body(text, start, layout), dict[int, str]()
+    # With more lines than rows, some cell holds a line break.
+    is_whole = columns and text.content.count(b"\n", start, -1) < len(columns[0])
+    if not is_whole and not is_checked:
+        text.refuse_stray_quotes(path)
+    if columns is None:
+        columns, ragged = _uneven_body(path, text, layout)
+    rows_kept = np.flatnonzero(layout.are_data(columns))
+    if not len(rows_kept):
         raise ValueError(f"{path} has no rows of data.")
-    if b'"' in content and content.count(b"\n", 0, -1) + 1 >= body.first_line + len(columns[0]):
-        text.refuse_stray_quotes()  # There are more lines than rows.
-    if _ends_in_total(columns):
-        log.warning(f"{path}: left out the last row, which is a total.")
-        columns = [column[:-1] for column in columns]
-    # Before the first name are the row index that pandas and R write, or a margin.
-    first = next(index for index, name in enumerate(body.names) if name)
-    named = [
-        (name or f"column {index + 1}", column)
-        for index, (name, column) in enumerate(zip(body.names, columns, strict=True))
-        if name or (index > first and pc.not_equal(column, "").true_count)
-    ]
-    names, columns = map(list, zip(*named, strict=True))
-    decimal = _choose_decimal(columns, text.delimiter, decimals or {})
-    return Table(path, names, columns, body.locate, body.has_header, decimal, text.delimiter)
+    if len(rows_kept) < len(columns[0]):
+        columns = [column.take(rows_kept) for column in columns]
+        ragged = {int(np.searchsorted(rows_kept, row)): fault for row, fault in ragged.items()}
+
+    def locate(row: int) -> str:
+        return f"line {text.line(text.offset(layout.start + rows_kept[row]))}"
+
+    names, columns = layout.named(columns)
+    decimal = _choose_decimal(columns, delimiter, decimals)
+    return Table(path, names, columns, locate, layout.has_header, decimal, delimiter), ragged
 
 
-def _ends_in_total(columns: list[pa.Array]) -> bool:
-    """Whether the last row starts with a word such as "Total", which no other row has there."""
-    for column in columns:
-        if cell := column[-1].as_py():
-            is_total = len(column) > 2 and _TOTAL.fullmatch(cell)
-            return bool(is_total and pc.equal(column, cell).true_count == 1)
-    return False
+@dataclass(frozen=True)
+class _Text:
+    """UTF-8 with one character between cells, and with every line ending as ``\\n``."""
+
+    content: bytes
+    delimiter: str
+
+    @classmethod
+    def tidied(cls, content: bytes, delimiter: str) -> "_Text":
+        """Without the blanks that align columns, or that would hide an opening quotation mark."""
+        if delimiter in _BLANKS:
+            content = re.sub(rb"(?m)^[ \t]+|[ \t]+$", b"", content)
+            cuts = rb"(?<![^ \t\n])(%b)|%b" % (_QUOTED, _BLANKS[delimiter])
+            return cls(re.sub(cuts, lambda match: match[1] or b"\t", content), "\t")
+        start = rb"(?<![^\n%b])" % re.escape(delimiter.encode())
+        if b' "' in content and re.search(start + b' +"', content):
+            content = re.sub(rb"%b *(%b)" % (start, _QUOTED), rb"\1", content)
+        return cls(content, delimiter)
+
+    def parse(self, width: int, start: int = 0, on_uneven: Any = None) -> list[pa.ChunkedArray]:
+        """The columns, from byte ``start``. Rows of another width go to ``on_uneven``, or raise."""
+        labels = list(map(str, range(width)))
+        # Each column of each block has a cost of its own.
+        block_size = min(max(_BLOCK_BYTES, width * _BLOCK_BYTES_A_COLUMN), 2**30)
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(self.content)[start:],
+            pyarrow.csv.ReadOptions(
+                column_names=labels, block_size=block_size, use_threads=not on_uneven
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=b'"' in self.content,
+                invalid_row_handler=on_uneven,
+            ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(labels, TEXT)),
+        )
+        return table.columns
+
+    @cached_property
+    def records(self) -> list[_Record]:
+        """Every row but the empty lines. Arrow reports them all, given a width that none has."""
+        found: list[_Record] = []
+
+        def keep(row: Any) -> str:
+            found.append(_Record(row.text, row.actual_columns))
+            return "skip"
+
+        width = 3
+        while self.content and len(self.parse(width, on_uneven=keep)[0]):
+            width = 1 + max([width, *(record.width for record in found)])
+            found.clear()
+        return found
+
+    def cut(self, records: Sequence[_Record], width: int) -> list[pa.Array]:
+        """The stripped columns of ``records``, which are filled up to ``width`` cells."""
+        # One more, since Arrow would pass over a line with nothing on it.
+        lines = "".join(f"{text}{self.delimiter * (width + 1 - own)}\n" for text, own in records)
+        return _stripped(_Text(lines.encode(), self.delimiter).parse(width + 1)[:-1])
+
+    def rows(self, records: Sequence[_Record]) -> list[list[str]]:
+        """The stripped cells of each of ``records``."""
+        if not records:
+            return []
+        columns = self.cut(records, max(record.width for record in records))
+        cells = pa.concat_arrays(columns).to_pylist()
+        return [cells[row :: len(records)][:width] for row, (_, width) in enumerate(records)]
+
+    def offset(self, record: int) -> int:
+        """The byte at which a record starts."""
+        start = end = 0
+        for text, _ in self.records[: record + 1]:
+            start = self.content.find(written := text.encode(), end)
+            end = start + len(written)
+        return start
+
+    def line(self, offset: int) -> int:
+        return self.content.count(b"\n", 0, offset) + 1
+
+    def refuse_stray_quotes(self, path: Path) -> None:
+        """One of them, or two that are rows apart, would make one cell of all the rows between."""
+        cut = re.escape(self.delimiter.encode())
+        quoted = rb'"(?<![^\n%b]")((?:[^"]++|"")*+)("?)( *(?:[\n%b]|\Z))?' % (cut, cut)
+        for cell in re.finditer(quoted, self.content):
+            if not cell[2] or (b"\n" in cell[1] and (cell[3] is None or re.match(cut, cell[1]))):
+                line, last = map(self.line, cell.span(1))
+                fault = f"not closed until line {last}" if cell[2] else "never closed"
+                raise ValueError(
+                    f"{path}, line {line}: a quotation mark is {fault}. Remove it, or write "
+                    'it twice within a quoted cell, as in "a ""b""".'
+                )
+
+
+def _head(content: bytes) -> bytes:
+    """The first lines, from which the file's layout is learnt."""
+    file = io.BytesIO(content)
+    lines = list(itertools.islice(file, _MIN_SAMPLE_LINES))
+    return b"".join((lines + file.readlines(_SAMPLE_BYTES))[: SAMPLE_ROWS + 1])
+
+
+def _stripped(columns: list[pa.ChunkedArray]) -> list[pa.Array]:
+    """Empties ``columns`` as it goes, so that a long table is never held twice."""
+
+    def strip(index: int) -> pa.Array:
+        column, columns[index] = columns[index], None
+        return pc.utf8_trim_whitespace(column).combine_chunks()
+
+    return map_columns(strip, range(len(columns)), len(columns[0]))
+
+
+def _even_body(text: _Text, start: int, layout: Layout) -> list[pa.Array] | None:
+    """A column for each name, if every row has the usual cells and none beyond the names."""
+    width = len(layout.names)
+    with suppress(pa.ArrowInvalid):
+        columns = _stripped(text.parse(max(layout.usual, width), start))
+        if not any(pc.not_equal(column, "").true_count for column in columns[width:]):
+            return columns[:width]
+    return None
+
+
+def _uneven_body(path: Path, text: _Text, layout: Layout) -> tuple[list[pa.Array], dict[int, str]]:
+    """A column for each name, with other rows made to fit; and what is wrong with those."""
+    records, width = text.records[layout.start :], len(layout.names)
+    while width > 2 and len(records) > 1 and _is_note(records[-1]):
+        log.warning(f"{path}: left out the note {records.pop().text!r}, below the table.")
+    even, fitted, faults = max(layout.usual, width), [], {}
+    for row, record in enumerate(records):
+        is_blank = not record.text.strip().strip(f'{text.delimiter} "')
+        if record.width not in (width, even) and not is_blank:
+            faults[row] = f"{record.width} cells, but {width} columns"
+        # Filling every row up to a stray, very long one could take all the memory.
+        fitted.append(record if record.width <= even else _Record("" if is_blank else "?", 1))
+    columns = text.cut(fitted, even)
+    for column in columns[width:]:
+        beyond = pc.indices_nonzero(pc.not_equal(column, "")).to_pylist()
+        faults |= dict.fromkeys(beyond, f"{even} cells, but {width} columns")
+    return columns[:width], faults
+
+
+def _is_note(record: _Record) -> bool:
+    return record.width == 1 and bool(_NOTE.match(record.text))
+
+
+def _choose_delimiter(head: bytes, expected: Sequence[str], trusts_tabs: bool) -> str:
+    """The delimiter that cuts the most rows into the same number of cells."""
+    first_line = head.lstrip().partition(b"\n")[0].decode().strip('"')
+    if len(expected) <= 2 and name_key(first_line) in map(name_key, expected):
+        return "\t"  # One column, in which spaces and commas belong to the cells.
+
+    def cut_rows(delimiter: str) -> list[_Record]:
+        records = _Text.tidied(head, delimiter).records
+        return [record for record in records if record.text.strip(f'{delimiter} \t"')]
+
+    def even_share(records: list[_Record]) -> float:
+        widths = Counter(record.width for record in records if record.width > 1)
+        return max(widths.values(), default=0) / max(len(records), 1)
+
+    rows = {each: cut_rows(each) if each.encode() in head else [] for each in _DELIMITERS}
+    best = max(rows, key=lambda each: even_share(rows[each]))
+    cut = [record for record in rows[best] if record.width > 1]
+    if cut and best == "\t" and trusts_tabs:
+        return best
+    is_aligned = all(_PADDED.search(record.text) for record in cut)
+    if is_aligned or (best == "\t" and even_share(cut) < 1):
+        shares = {blanks: even_share(cut_rows(blanks)) for blanks in _BLANKS}
+        blanks = max(shares, key=shares.__getitem__)
+        if shares[blanks] > 0.9 or shares["  "] > 0.6:
+            return blanks
+    return best
 
 
 def _choose_decimal(
     columns: list[pa.Array], delimiter: str, decimals: Mapping[str, Decimal]
 ) -> Decimal:
     """The file's decimal mark, or None if 1.234 or 1,234 could be read either way."""
-    rows = max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
+    rows = max(1, min(SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
     if decimal := decimal_mark(marked(pa.concat_arrays([column[:rows] for column in columns]))):
         return decimal
     known = decimals.get(delimiter) or decimals.get("")
@@ -113,223 +260,3 @@ def _choose_decimal(
     is_open = delimiter == ";" or "," in decimals.values()
     is_open = is_open or pc.match_substring(cells, ",").true_count
     return decimal_mark(cells) or known or (None if is_open else ".")
-
-
-@dataclass(frozen=True)
-class _Text:
-    """A file's UTF-8, with every line ending as ``\\n``."""
-
-    path: Path
-    content: bytes
-    delimiter: str
-
-    def rows(self, *, strict: bool = True) -> Iterator[_Row]:
-        """The rows that are not blank."""
-        lines = map(bytes.decode, io.BytesIO(self.content))
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-        line, paired = 1, False
-        try:
-            for row in reader:
-                if strict and reader.line_num > line and not paired:
-                    if self.content.count(b'"') % 2:
-                        raise csv.Error("a quotation mark is never closed")
-                    paired = True
-                if any(cells := list(map(str.strip, row))):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                raise ValueError(f"{self.path}, line {line}: {error}.") from error
-
-    def refuse_stray_quotes(self) -> None:
-        """Two of them, rows apart, would make one cell of all the rows between."""
-        cut = re.escape(self.delimiter.encode())
-        quoted = rb'"(?<![^\n%b]")((?:[^"]++|"")*+)"( *(?:[\n%b]|\Z))?' % (cut, cut)
-        for cell in re.finditer(quoted, self.content):
-            if b"\n" in cell[1] and (cell[2] is None or re.match(cut, cell[1])):
-                line, last = (self.content.count(b"\n", 0, end) + 1 for end in cell.span(1))
-                raise ValueError(
-                    f"{self.path}, line {line}: a quotation mark is not closed until line "
-                    f"{last}. Remove it, or write "
-                    'it twice within a quoted cell, as in "a ""b""".'
-                )
-
-
-@dataclass(frozen=True)
-class _Body:
-    """The rows of data, which start at ``first_line`` and mostly have ``usual`` cells."""
-
-    text: _Text
-    names: list[str]
-    has_header: bool
-    first_line: int
-    usual: int
-
-    def rows(self) -> Iterator[_Row]:
-        """Each with one cell for each name."""
-        width, usual = len(self.names), self.usual
-        for line, cells in self.text.rows():
-            if line < self.first_line:
-                continue
-            if len(cells) != width:
-                if len(cells) != usual or usual < width or any(cells[width:]):
-                    raise ValueError(
-                        f"{self.text.path}, line {line}: {len(cells)} cells, but {width} columns."
-                    )
-                del cells[width:]
-            if not self.has_header or cells != self.names:  # Joined files repeat their header.
-                yield line, cells
-
-    def locate(self, row: int) -> str:
-        return f"line {next(itertools.islice(self.rows(), row, None))[0]}"
-
-    def split_row_by_row(self) -> list[pa.Array]:
-        """The columns of :meth:`rows`."""
-        rows, width = self.rows(), len(self.names)
-        cells, chunks = itertools.chain.from_iterable(row for _, row in rows), [pa.array([], TEXT)]
-        while chunk := list(itertools.islice(cells, _CHUNK_CELLS)):
-            chunks.append(pa.array(chunk, TEXT))
-        joined = pa.concat_arrays(chunks)
-        return [joined.take(np.arange(index, len(joined), width)) for index in range(width)]
-
-    def split_evenly(self) -> list[pa.Array] | None:
-        """The same, many times faster, unless rows are uneven or Arrow would quote differently."""
-        content, delimiter, width = self.text.content, self.text.delimiter, len(self.names)
-        quoted = b'"' in content
-        spaced_quote = b"[\n" + delimiter.encode() + b'] +"'
-        if delimiter == " " or self.usual < width:
-            return None
-        if quoted and content.count(b'"') % 2:
-            return None
-        if quoted and b' "' in content and re.search(spaced_quote, content):
-            return None
-        start = sum(map(len, itertools.islice(io.BytesIO(content), self.first_line - 1)))
-        labels = list(map(str, range(self.usual)))
-        # Each column of each block has a cost of its own.
-        block_size = min(max(_BLOCK_BYTES, width * _BLOCK_BYTES_A_COLUMN), 2**30)
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(content)[start:],
-                pyarrow.csv.ReadOptions(column_names=labels, block_size=block_size),
-                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(labels, TEXT)
-                ),
-            )
-        except pa.ArrowInvalid:
-            return None
-        spaces = _ASCII_SPACES.replace(delimiter.encode(), b"")
-        if quoted or not content.isascii() or any(content.find(c, start) >= 0 for c in spaces):
-            columns = map_columns(_stripped, table.columns, len(table))
-        else:
-            columns = [column.chunk(0) for column in table.combine_chunks().columns]
-        if any(pc.not_equal(column, "").true_count for column in columns[width:]):
-            return None
-        del columns[width:]
-        for unwanted in ([""] * width, self.names)[: 1 + self.has_header]:
-            if (found := _rows_equal_to(unwanted, columns)) is not None:
-                columns = [column.filter(pc.invert(found)) for column in columns]
-        return columns
-
-
-def _stripped(column: pa.ChunkedArray) -> pa.Array:
-    return pc.utf8_trim_whitespace(column).combine_chunks()
-
-
-def _rows_equal_to(cells: list[str], columns: list[pa.Array]) -> pa.Array | None:
-    found = True
-    for cell, column in zip(cells, columns, strict=True):
-        if not (found := pc.and_(found, pc.equal(column, cell))).true_count:
-            return None
-    return found
-
-
-def _choose_delimiter(content: bytes, path: Path, expect: Sequence[str]) -> str:
-    """The delimiter that cuts the most rows into the same number of cells."""
-    head = b"".join(io.BytesIO(content).readlines(_SAMPLE_BYTES))
-    first_line = head.lstrip().partition(b"\n")[0].decode().strip('"')
-    if len(expect) <= 2 and name_key(first_line) in map(name_key, expect):
-        return "\t"  # One column, in which spaces and commas belong to the cells.
-
-    def even_share(delimiter: str) -> float:
-        rows = list(itertools.islice(_Text(path, head, delimiter).rows(strict=False), _SAMPLE_ROWS))
-        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-        return max(widths.values(), default=0) / max(len(rows), 1)
-
-    shares = {delimiter: even_share(delimiter) for delimiter in _DELIMITERS}
-    best = max(shares, key=shares.__getitem__)
-    return " " if not shares[best] and even_share(" ") > 0.9 else best
-
-
-def _find_body(text: _Text, header: bool | None, expect: Sequence[str], min_width: int) -> _Body:
-    rows = text.rows()
-    if not (sample := list(itertools.islice(rows, _MIN_SAMPLE_ROWS))):
-        raise ValueError(f"{text.path} is empty.")
-    wanted = min(_SAMPLE_ROWS, _CHUNK_CELLS // len(sample[-1][1]))
-    sample += itertools.islice(rows, max(wanted - len(sample), 0))
-    if header and expect:
-        keys = set(map(name_key, expect))
-        if not any(name_key(cell) in keys for _, cells in sample for cell in cells):
-            raise ValueError(f"{text.path} needs a header that names columns: {listing(expect)}.")
-    usual = _most_common([len(cells) for _, cells in sample])
-    start = _find_header([cells for _, cells in sample], header, expect)
-    if start is None:
-        # Only a lone piece of text can be told from a first row of data.
-        sample = list(itertools.dropwhile(lambda row: usual > 1 and _is_title(row[1]), sample))
-        width = max((_used(cells) for _, cells in sample if len(cells) == usual), default=usual)
-        names = [str(number + 1) for number in range(max(width, min(min_width, usual)))]
-    else:
-        names, sample = sample[start][1][: _used(sample[start][1])], sample[start + 1 :]
-    if not sample:
-        raise ValueError(f"{text.path} has no rows of data.")
-    return _Body(text, names, start is not None, sample[0][0], usual)
-
-
-def _find_header(rows: list[list[str]], header: bool | None, expect: Sequence[str]) -> int | None:
-    if header is False:
-        return None
-    if wanted := set(map(name_key, expect)):
-        matches = []
-        for cells in rows:
-            matches.append(len(wanted & set(map(name_key, cells))))
-            if matches[-1] >= max(len(wanted) - 1, 2):  # The target may be absent.
-                break
-        if max(matches):
-            return matches.index(max(matches))
-    # Titles and notes fill at most half of a row.
-    width = _most_common([_used(cells) for cells in rows])
-    for index, cells in enumerate(rows):
-        if _used(cells) >= width and 2 * sum(map(bool, cells)) > width:
-            return index if header or _is_header(cells, rows[index + 1 :]) else None
-    return 0 if header else None
-
-
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    below = [row for row in below if len(row) >= _used(cells) and row != cells]
-    numeric, named_categories = are_numbers(cells), []
-    for index, cell in enumerate(cells[: _used(cells)]):
-        if cell.casefold() in MISSING or numeric[index]:
-            continue
-        column = [row[index] for row in below if row[index].casefold() not in MISSING]
-        if 2 * are_numbers(column).sum() > len(column):
-            return True  # Text above numbers.
-        if 2 * len(set(column)) <= len(column):
-            named_categories.append(cell not in column)
-    if named_categories:
-        return all(named_categories)
-    counting = cells == [str(number) for number in range(len(cells))] and len(cells) > 2
-    return counting or not numeric.any()
-
-
-def _is_title(cells: list[str]) -> bool:
-    return _used(cells) == 1 and not are_numbers(cells[:1])[0]
-
-
-def _used(cells: list[str]) -> int:
-    """The number of cells, without the empty ones at the end."""
-    return next((index + 1 for index in reversed(range(len(cells))) if cells[index]), 0)
-
-
-def _most_common(values: list[int]) -> int:
-    counts = Counter(values)
-    return max(counts, key=lambda value: (counts[value], value))

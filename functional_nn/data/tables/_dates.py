@@ -38,6 +38,14 @@ def are_dates(cells: pa.Array) -> np.ndarray:
     return np.array([not np.isnan(_readings(day)).all() for day in days], bool)
 
 
+def days_of(times: pa.Array) -> np.ndarray:
+    """Arrow's dates or timestamps as days, to the second, with NaN for a null."""
+    if getattr(times.type, "tz", None):
+        times = pc.local_timestamp(times)
+    seconds = times.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
+    return seconds.to_numpy(zero_copy_only=False) / _DAY_SECONDS
+
+
 def parse_dates(
     cells: pa.Array, day_first: bool | None, place: Place
 ) -> tuple[np.ndarray, bool | None]:
@@ -46,8 +54,7 @@ def parse_dates(
     ``day_first`` is None to take the order from the cells.
     """
     with suppress(pa.ArrowInvalid):
-        seconds = cells.cast(pa.timestamp("s")).cast(pa.int64())
-        return seconds.to_numpy(zero_copy_only=False) / _DAY_SECONDS, day_first
+        return days_of(cells.cast(pa.timestamp("s"))), day_first
     spellings, codes = distinct(cells)
     parts = pc.extract_regex(spellings, _PARTS)
     days, day_codes = distinct(parts.field("day"))

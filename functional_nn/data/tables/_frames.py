@@ -1,19 +1,26 @@
-"""Tables whose columns have types already: Parquet files, data frames, and Python's own values."""
+"""Tables whose columns have types already: Parquet, workbooks, data frames and Python's values."""
 
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fastexcel
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from functional_nn.data.io._files import check_unpacked_size
 from functional_nn.data.tables._cells import TEXT
-from functional_nn.data.tables._table import Table
+from functional_nn.data.tables._layout import SAMPLE_ROWS, Expected, find_layout
+from functional_nn.data.tables._table import Table, stripped_text
 
 _CELL_BYTES = 4
 _REMEDY = "Save its numbers as a .npy file, which is read a batch at a time."
+# Naming the type saves Arrow most of its time on a single value.
+_SCALARS = {float: pa.float64(), int: pa.int64(), str: TEXT}
+_NULLS = ("None", "nan", "NaT", "<NA>")
 
 
 def read_parquet(path: Path) -> Table:
@@ -37,12 +44,42 @@ def _least_bytes(metadata: Any) -> int:
     return sum(max(g.total_byte_size, g.num_rows * g.num_columns * _CELL_BYTES) for g in groups)
 
 
+def read_workbook(path: Path, sheet: str | None, expected: Expected) -> Table:
+    """The table on a workbook's sheet; by default, on the first."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.filelist)
+        check_unpacked_size(path, size, "Save the sheet as a CSV file.")
+    try:
+        book = fastexcel.read_excel(path)
+        load = partial(book.load_sheet, sheet or 0, header_row=None, eager=True)
+        head = load(skip_rows=0, n_rows=SAMPLE_ROWS, dtypes="string")
+        rows = [[(cell or "").strip() for cell in row.values()] for row in head.to_pylist()]
+        layout = find_layout(path, rows, expected)
+        body = load(skip_rows=layout.start, schema_sample_rows=None)
+    except fastexcel.FastExcelError as error:
+        raise ValueError(f"{path} cannot be read as a workbook: {str(error).strip()}") from error
+    # A column of numbers comes as text if any cell is, so its type proves nothing.
+    columns = [
+        stripped_text(column) if column.type == pa.string() else column
+        for column in body.columns[: len(layout.names)]
+    ]
+    rows_kept = np.flatnonzero(layout.are_data(columns))
+    names, columns = layout.named(columns)
+    locate = lambda row: f"row {layout.start + row + 1}"  # noqa: E731
+    return Table(path, names, columns, locate, layout.has_header).rows(rows_kept)
+
+
 def table_from(source: Any, path: Path = Path("the input")) -> Table:
     """The table in a data frame, a dict of columns, a dict of one row, or a list of those."""
+    if isinstance(source, Table):
+        return source
     if isinstance(source, list) and all(isinstance(row, Mapping) for row in source):
         keys = dict.fromkeys(key for row in source for key in row)
         source = {key: [row.get(key) for row in source] for key in keys}
-    if hasattr(source, "items"):
+    if hasattr(source, "iloc") and source.ndim == 2 and len(source) == 1:
+        # pandas takes longer to hand out its columns than a model takes to predict.
+        named = list(zip(source.columns, source.to_numpy(object)[0], strict=True))
+    elif hasattr(source, "items"):
         named = list(source.items())
     elif hasattr(source, "__arrow_c_stream__"):
         table = pa.table(source)
@@ -52,20 +89,28 @@ def table_from(source: Any, path: Path = Path("the input")) -> Table:
             "A run on a table takes a file, a data frame, a dict of columns or a list of dicts, "
             f"not {type(source).__name__}."
         )
-    columns = [_as_text(values) for _, values in named]
+    columns = [_as_column(values) for _, values in named]
     if len(lengths := {len(column) for column in columns}) > 1:
         raise ValueError(f"The columns differ in length: {[len(column) for column in columns]}.")
     if not any(lengths):
         raise ValueError(f"{path} has no rows of data.")
-    return Table(path, [str(name) for name, _ in named], columns, lambda row: f"row {row + 1}")
+    names = [str(name) for name, _ in named]
+    return Table(path, names, columns, lambda row: f"row {row + 1}", is_typed=True)
 
 
-def _as_text(values: Any) -> pa.Array:
-    if not isinstance(values, pa.ChunkedArray) and not np.ndim(values):
-        values = [values]
-    try:
-        typed = values if isinstance(values, pa.ChunkedArray) else pa.array(values)
-        text = pa.table([typed.cast(TEXT)], [""])[0].combine_chunks()
-    except pa.ArrowException:  # Values of several types, or nested ones.
-        text = pa.array([None if value is None else str(value) for value in values], TEXT)
-    return pc.utf8_trim_whitespace(text.fill_null(""))
+def _as_column(values: Any) -> pa.Array:
+    if kind := _SCALARS.get(type(values)):
+        with suppress(OverflowError):
+            return pa.array([values], kind)
+    if isinstance(values, pa.ChunkedArray):
+        column = values
+    else:
+        values = values if isinstance(values, list) or np.ndim(values) else [values]
+        try:
+            column = pa.array(values)
+        except (pa.ArrowException, OverflowError):  # Values of several types, or pandas's NA.
+            texts = [(str(value), isinstance(value, str)) for value in values]
+            column = pa.array([text if own or text not in _NULLS else "" for text, own in texts])
+    if column.type == pa.string_view():
+        column = column.cast(TEXT)
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

@@ -1,4 +1,4 @@
-"""A table as columns of text, and reading them as numbers, dates or categories."""
+"""A table's columns, and reading them as numbers, dates or categories."""
 
 import re
 import unicodedata
@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from functional_nn.data.tables import _cells as cells
-from functional_nn.data.tables._dates import are_dates, parse_dates
+from functional_nn.data.tables._dates import are_dates, days_of, parse_dates
+from functional_nn.data.tables._units import common_unit, split_units
 
 # With this share of numbers or dates in a column, its other cells are mistakes.
 _CLEAR_MAJORITY = 0.8
 _LISTED_NAMES = 30
 _THREADED_ROWS = 10_000
+_STRINGS = (pa.string(), pa.large_string())
 
 _Result = TypeVar("_Result")
 
@@ -47,16 +50,17 @@ def map_columns(
 
 @dataclass(frozen=True)
 class Table:
-    """Named columns of stripped text.
+    """Named columns.
 
     Attributes:
         path: Names the table in errors.
         names: Without a header, they are 1, 2, 3, ...
-        columns: The cells, none of them null.
+        columns: Stripped text without nulls, or whatever type their source gave them.
         locate: Where a row is, such as ``"line 7"``. It may be slow.
         has_header: Whether the names are the user's.
         decimal: The mark in a column whose own cells, such as 1,234, leave it open.
         delimiter: What stood between the cells, in a text file.
+        is_typed: Whether a column is text because its source says so, as Parquet does.
     """
 
     path: Path
@@ -66,8 +70,10 @@ class Table:
     has_header: bool = True
     decimal: cells.Decimal = "."
     delimiter: str = ""
+    is_typed: bool = False
     # A column is parsed to learn from it, and needed again to encode it.
     _numbers: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _units: dict[str, str | None] = field(default_factory=dict, init=False)
     _dates: dict[tuple[str, bool | None], np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -89,60 +95,127 @@ class Table:
 
     def rows(self, rows: np.ndarray) -> "Table":
         """Only these rows."""
-        columns = [column.take(rows) for column in self.columns]
-        return replace(self, columns=columns, locate=lambda row: self.locate(rows[row]))
+        columns, locate = [column.take(rows) for column in self.columns], self.locate
+        return replace(self, columns=columns, locate=lambda row: locate(rows[row]))
 
-    def holds_numbers(self, name: str, share: float = _CLEAR_MAJORITY) -> bool:
-        """Whether this share of the column's values are numbers."""
+    def as_text(self) -> "Table":
+        """With every column as the text that a CSV file would hold."""
+        return replace(self, columns=list(map(stripped_text, self.columns)), is_typed=False)
+
+    def column(self, name: str) -> pa.Array:
+        """A column as it was read."""
+        return self.columns[self._find(name)]
+
+    def is_declared_text(self, name: str) -> bool:
+        """Whether the table's source says that a column holds text or categories."""
+        kind = self.column(name).type
+        return self.is_typed and (kind in _STRINGS or pa.types.is_dictionary(kind))
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether most of the column's values are numbers, with one unit at most."""
+        column = self.column(name)
+        if _is_numeric(column.type):
+            return not np.isnan(self.numbers(name)).all()
         if name in self._numbers and not np.isnan(self._numbers[name]).all():
             return True
-        column = self.columns[self._find(name)]
+        if column.type not in _STRINGS:
+            return False
         if self.decimal == "." and (values := cells.plain_numbers(column)) is not None:
             self._numbers[name] = values
             return True
-        return self._mostly(cells.are_numbers, name, share)
+        return self.unit(name) is not None
+
+    def unit(self, name: str) -> str | None:
+        """The key of the unit that a column's numbers have, or "". None if they are not numbers."""
+        if name not in self._units:
+            is_plain = name in self._numbers or _is_numeric(self.column(name).type)
+            self._units[name] = "" if is_plain else self._find_unit(name)
+        return self._units[name]
+
+    def share_of_numbers(self, name: str) -> float:
+        """About what share of the column's values are numbers, with any unit."""
+        return self._share(cells.are_quantities, name)
 
     def holds_codes(self, name: str) -> bool:
         """Whether a column has whole numbers with leading zeros, as postcodes do."""
-        if not self.holds_numbers(name):
+        if self.column(name).type not in _STRINGS or not self.holds_numbers(name):
             return False
         values = self.numbers(name)
-        is_whole = not (values > np.floor(values)).any()
-        return is_whole and cells.has_leading_zeros(self.columns[self._find(name)])
+        return not (values > np.floor(values)).any() and cells.has_leading_zeros(self.text(name))
 
     def holds_dates(self, name: str) -> bool:
         """Whether most of the column's values are dates."""
-        return self._mostly(are_dates, name, _CLEAR_MAJORITY)
+        return _is_dated(self.column(name).type) or self._share(are_dates, name) >= _CLEAR_MAJORITY
 
-    def numbers(self, name: str) -> np.ndarray:
-        """A column as float64, with NaN where a cell is missing."""
+    def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
+        """A column as float64, with NaN where a cell is missing.
+
+        Its cells may have the unit whose key is ``unit``; by default, the column's own.
+        """
         if name not in self._numbers:
-            place = partial(self.place, name)
-            self._numbers[name] = cells.parse_numbers(self._values(name), self.decimal, place)
+            column, place = self.column(name), partial(self.place, name)
+            if _is_numeric(column.type):
+                values = cells.check_size(_as_floats(column), column, place)
+            else:
+                own = lambda: (self.unit(name) if unit is None else unit) or ""  # noqa: E731
+                values = cells.parse_numbers(self._values(name), self.decimal, own, place)
+            self._numbers[name] = values
         return self._numbers[name]
+
+    def rough_numbers(self, name: str) -> np.ndarray:
+        """A column as float64, with NaN for whatever is not a number."""
+        if _is_numeric((column := self.column(name)).type):
+            return _as_floats(column)
+        return cells.rough_numbers(self._values(name), self.decimal)
 
     def dates(self, name: str, day_first: bool | None) -> tuple[np.ndarray, bool | None]:
         """A column as days since 1970, and its order: see :func:`parse_dates`."""
+        if _is_dated((column := self.column(name)).type):
+            return days_of(column), day_first
         if (name, day_first) not in self._dates:
             days, day_first = parse_dates(self._values(name), day_first, partial(self.place, name))
             self._dates[name, day_first] = days
         return self._dates[name, day_first], day_first
 
+    def text(self, name: str) -> pa.Array:
+        """A column as stripped text, which is empty where there is no value."""
+        column = self.column(name)
+        return column if column.type == cells.TEXT and not self.is_typed else stripped_text(column)
+
     def texts(self, name: str) -> list[str]:
-        """A column's cells as text, which is empty where there is no value."""
-        return self.columns[self._find(name)].to_pylist()
+        """:meth:`text`, as a list."""
+        return self.text(name).to_pylist()
 
     def spellings(self, name: str, rows: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
         """The different cells in a column, or in these rows of it, and which each row has."""
-        column = self.columns[self._find(name)]
+        column = self.text(name)
         return cells.distinct(column if rows is None else column.take(rows))
 
-    def _values(self, name: str) -> pa.Array:
-        return cells.without_missing(self.columns[self._find(name)])
+    def groups(self, name: str) -> np.ndarray:
+        """A number for each row, shared by those of one category. A missing cell stands alone."""
+        spellings, codes = self.spellings(name)
+        keys = [cells.code_key(cells.category_key(cell)) for cell in spellings.to_pylist()]
+        numbers = cells.distinct(pa.array([key or None for key in keys], cells.TEXT))[1][codes]
+        return np.where(numbers < 0, -1 - np.arange(len(self)), numbers)
 
-    def _mostly(self, test: Callable[[pa.Array], np.ndarray], name: str, share: float) -> bool:
-        spread = cells.sample(self.columns[self._find(name)])
-        return bool(len(spread) and test(spread).mean() >= share)
+    def _values(self, name: str) -> pa.Array:
+        return cells.without_missing(self.text(name))
+
+    def _share(self, test: Callable[[pa.Array], np.ndarray], name: str) -> float:
+        spread = cells.sample(self.text(name))
+        return float(test(spread).mean()) if len(spread) else 0.0
+
+    def _find_unit(self, name: str) -> str | None:
+        if self.share_of_numbers(name) < _CLEAR_MAJORITY:
+            return None
+        spellings = self._values(name).drop_null().unique()
+        # Among bare numbers, a cell such as 4.5cm is a mistake, which `numbers` points out.
+        if self._share(cells.are_numbers, name) >= _CLEAR_MAJORITY:
+            spellings = spellings.filter(pc.match_substring_regex(spellings, r"\p{Sc}"))
+            return common_unit(set(split_units(spellings)[1].unique().to_pylist()))
+        bare, units = split_units(spellings.filter(pc.match_substring_regex(spellings, r"\d")))
+        is_regular = cells.are_numbers(bare).all()  # Not so "10+ years" or "5-9 km".
+        return common_unit(set(units.unique().to_pylist())) if is_regular else None
 
     def _find(self, name: str) -> int:
         alike = self._positions.get(name_key(name), [])
@@ -161,3 +234,27 @@ class Table:
         for index, name in enumerate(self.names):
             positions.setdefault(name_key(name), []).append(index)
         return positions
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
+
+
+def _is_dated(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+
+
+def _as_floats(column: pa.Array) -> np.ndarray:
+    return column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+
+
+def stripped_text(column: pa.Array) -> pa.Array:
+    """A column of any type as text, which is empty where there is no value."""
+    if column.type not in _STRINGS:
+        try:
+            column = pc.if_else(cells.is_blank(column), None, column.cast(cells.TEXT))
+        except pa.ArrowException:  # Nested values, or bytes.
+            values = column.to_pylist()
+            column = pa.array([None if each is None else str(each) for each in values], cells.TEXT)
+    column = column.fill_null("") if column.null_count else column
+    return pc.utf8_trim_whitespace(column).cast(cells.TEXT)

@@ -16,19 +16,31 @@ from functional_nn.data.tables._table import Table, listing
 _MAX_GUESSED_CLASSES = 20
 
 
-def labelled_rows(table: Table, name: str, *, as_text: bool = False) -> tuple[Table, Examples]:
+def labelled_rows(
+    table: Table, name: str, *, as_text: bool = False, literal: bool | None = None
+) -> tuple[Table, Examples]:
     """The rows whose cell in column ``name`` is not missing, and those targets, without inputs.
 
     They are numbers if the column holds them, and otherwise classes, in their commonest spellings.
+
+    Args:
+        table: The rows.
+        name: The target's column.
+        as_text: Whether they are classes even if they look like numbers.
+        literal: Whether only an empty cell is missing, so that NA is a class. By default it is so
+            if the column's type says that it is text.
     """
-    classes = None
+    classes, cells = None, []
+    if literal is None:
+        literal = table.is_declared_text(name)
     if not as_text and table.holds_numbers(name):
         y = table.numbers(name)
         present = ~np.isnan(y)
     else:
         spellings, codes = table.spellings(name)
         cells = spellings.to_pylist()
-        keys, usual = map(category_key, cells), _usual_spellings(cells, codes, literal=False)
+        keys = [category_key(cell, literal=literal) for cell in cells]
+        usual = _usual_spellings(cells, codes, literal=literal)
         usual.pop("", None)
         positions = {key: position for position, key in enumerate(usual)}
         y = np.array([positions.get(key, -1) for key in keys])[codes]
@@ -39,6 +51,7 @@ def labelled_rows(table: Table, name: str, *, as_text: bool = False) -> tuple[Ta
         log.warning(
             f"{table.path}: left out {(~present).sum():,} of {len(table):,} rows, "
             f"which have no {name!r}."
+            + (" If NA is a class, list the column in data.text_columns." if "NA" in cells else "")
         )
         table, y = table.rows(np.flatnonzero(present)), y[present]
     no_inputs = np.zeros((len(y), 1), np.int8)
@@ -90,7 +103,7 @@ def class_numbers(examples: Examples, classes: Sequence[str]) -> np.ndarray:
         for label in labels:
             if label not in found and len(matches := owners[key(label)]) == 1:
                 found[label] = matches[0]
-    if not any(name.isdigit() for name in classes):
+    if not examples.sorts_classes and not any(name.isdigit() for name in classes):
         # A file such as Fashion-MNIST's holds the numbers of classes that the run knows by name.
         found = {str(position): position for position in range(len(classes))} | found
     if unknown := [repr(label) for label in labels if label not in found]:

@@ -10,7 +10,7 @@ import numpy as np
 from functional_nn.data.batches._bucketing import BucketedSource, pad_rows
 from functional_nn.data.batches._source import Batch
 from functional_nn.data.io._download import fetch
-from functional_nn.data.io._files import read_text
+from functional_nn.data.io._files import read_utf8
 from functional_nn.data.text._vocabulary import Subwords
 
 # Attention takes time and memory that grow with the square of the length.
@@ -57,7 +57,7 @@ def as_sentences(lines: Sequence[str], name: str) -> list[Sentence]:
 def read_sentences(path: Path) -> list[Sentence]:
     """One sentence per line, blank ones included."""
     # Not splitlines(), which also breaks at separators that may stand inside a sentence.
-    text = read_text(path)
+    text = read_utf8(path).decode()
     return as_sentences(text.removesuffix("\n").split("\n") if text else [], str(path))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from functional_nn._shipped import shipped_configs
 from functional_nn._wording import advise
-from functional_nn.data import ARRAY_SUFFIXES, read_text
+from functional_nn.data import ARRAY_SUFFIXES, WORKBOOK_SUFFIXES, read_text
 from functional_nn.training.config._config import Config
 from functional_nn.training.config._registry import DATA, MODELS
 
@@ -49,7 +49,7 @@ def read_config(name: str | Path | None, overrides: Overrides = ()) -> Config:
     settings: dict[str, Any] = {}
     if name is not None:
         path = find_config(name)
-        if path.suffix.lower() in (".csv", ".tsv", ".parquet", *ARRAY_SUFFIXES):
+        if path.suffix.lower() in (".csv", ".tsv", ".parquet", *WORKBOOK_SUFFIXES, *ARRAY_SUFFIXES):
             raise ValueError(
                 f"{name} is data, not a config. Try: {_how_to_train('table_mlp', name)}"
             )

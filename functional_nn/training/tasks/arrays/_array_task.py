@@ -89,9 +89,8 @@ class ArrayTask(Task, frozen=True):
         if isinstance(self.inputs, Columns):
             if len(inputs) != 1:
                 raise ValueError(f"Give one table to evaluate on, not {len(inputs)}.")
-            table, labelled = data.labelled_rows(
-                self.inputs.open(*inputs), self.inputs.target, as_text=self.inputs.text_target
-            )
+            table = self.inputs.open(*inputs)
+            table, labelled = self.inputs.labelled(table, getattr(self, "classes", None))
             examples = self.inputs.encode(table)
         elif len(inputs) > 2:
             raise ValueError(

@@ -1,6 +1,7 @@
 """The ``[data]`` section for images, and what it shares with that for tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,8 @@ from functional_nn.training.tasks.heads._options import SupervisedData
 # Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
 _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
 _Rows = dict[str, tuple[Examples, np.ndarray]]
+# Takes the arguments of `split_rows`, up to its classes.
+Cutter = Callable[..., tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class LabelledData(SupervisedData, frozen=True):
@@ -56,13 +59,20 @@ class LabelledData(SupervisedData, frozen=True):
             splits[split] = found.get(split) or next(iter(found.values()))
         return splits
 
-    def divide(self, splits: Mapping[str, Examples], problem: str, seed: int) -> _Rows:
+    def divide(
+        self,
+        splits: Mapping[str, Examples],
+        problem: str,
+        seed: int,
+        saved: Any = None,
+        cutter: Cutter = data.split_rows,
+    ) -> _Rows:
         """Each split's examples, and which rows of them it has."""
         pool, classes = splits["train"], None
         if problem == "classification":
-            classes = data.class_numbers(pool, data.class_names([pool]))
+            classes = data.class_numbers(pool, saved.classes if saved else data.class_names([pool]))
         fractions = [0.0 if name in splits else getattr(self, name) for name in Splits._fields[1:]]
-        cut = data.split_rows(len(pool.x), fractions[0], fractions[1], seed, classes)
+        cut = cutter(len(pool.x), fractions[0], fractions[1], seed, classes)
         own = {name: (part, np.arange(len(part.x))) for name, part in splits.items()}
         cuts = {name: (pool, rows) for name, rows in zip(Splits._fields, cut, strict=True)}
         return cuts | own | {"train": cuts["train"]}
@@ -86,9 +96,16 @@ class LabelledData(SupervisedData, frozen=True):
         augmentation: Augmentation | None = None,
     ) -> tuple[ArrayTask, Splits]:
         """The task and sources for examples that are arrays already."""
-        problem = self.problem(splits["train"], saved)
-        rows = self.divide(splits, problem, seed)
-        task = saved or self.new_task(problem, self.scaling(*rows["train"]), rows)
+        pool, groups = splits["train"], None
+        problem = self.problem(pool, saved)
+        if groups_copies := saved.inputs.groups_copies if saved else pool.is_read_whole:
+            groups = data.copy_groups(data.row_keys(pool.x), pool.y)
+        rows = self.divide(splits, problem, seed, saved, partial(data.split_rows, groups=groups))
+        task = saved
+        if task is None:
+            scaling = self.scaling(*rows["train"])
+            scaling = msgspec.structs.replace(scaling, groups_copies=groups_copies)
+            task = self.new_task(problem, scaling, rows)
         assert isinstance(task.inputs, Scaling)
         sources = {}
         for name, (examples, own_rows) in rows.items():

@@ -1,0 +1,136 @@
+"""What is stored of each column of a table, and how its cells become a model's inputs."""
+
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from functional_nn.data.tables._cells import category_key, code_key, distinct
+from functional_nn.data.tables._table import Table
+
+Cycle = Literal["year", "week", "day"]
+CYCLE_DAYS: dict[Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
+_WORD_ROWS = 2**15  # Cut into words at one time.
+
+
+class Feature(NamedTuple):
+    """One input of the model, which is its raw value less ``mean`` and over ``scale``."""
+
+    name: str
+    mean: float = 0.0
+    scale: float = 1.0
+
+
+class NumberColumn(msgspec.Struct, frozen=True, kw_only=True, tag="number", tag_field="kind"):
+    """Less ``mean`` and over ``scale``. A missing cell becomes 0, with a flag if training had any.
+
+    A cell may be written with the ``unit`` that training had.
+    """
+
+    name: str
+    mean: float
+    scale: float
+    flags_missing: bool
+    unit: str = ""
+
+    def features(self) -> list[Feature]:
+        flag = Feature(f"{self.name} is missing (then give {self.mean:.7g})")
+        return [Feature(self.name, self.mean, self.scale), flag][: 1 + self.flags_missing]
+
+    def encode(self, table: Table) -> list[np.ndarray]:
+        """Each feature's values, with NaN for what is to be zero."""
+        return self._scaled(table.numbers(self.name, self.unit))
+
+    def _scaled(self, values: np.ndarray) -> list[np.ndarray]:
+        scaled = (values - self.mean) / self.scale
+        return [scaled, np.isnan(values)] if self.flags_missing else [scaled]
+
+
+class DateColumn(NumberColumn, frozen=True, kw_only=True, tag="date"):
+    """The number of days since 1970, and its place in each cycle that training saw come round."""
+
+    cycles: list[Cycle]
+    day_first: bool | None
+
+    def features(self) -> list[Feature]:
+        days, *flag = NumberColumn.features(self)
+        waves = [
+            Feature(f"{wave}(2 pi {self.name} / {CYCLE_DAYS[cycle]})")
+            for cycle in self.cycles
+            for wave in ("sin", "cos")
+        ]
+        return [days._replace(name=f"{self.name}, in days since 1970"), *flag, *waves]
+
+    def encode(self, table: Table) -> list[np.ndarray]:
+        days, _ = table.dates(self.name, self.day_first)
+        turns = [days / CYCLE_DAYS[cycle] for cycle in self.cycles]
+        angles = [(2 * np.pi * (turn - np.floor(turn))).astype(np.float32) for turn in turns]
+        return self._scaled(days) + [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+
+
+class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind", dict=True):
+    """Categories, by their :func:`category_key`. A missing cell is a category like any other."""
+
+    name: str
+    categories: list[str]
+
+    def features(self) -> list[Feature]:
+        return [Feature(f"{self.name} = {category}") for category in self.categories]
+
+    def encode(self, table: Table) -> list[np.ndarray]:
+        """Each row's position in ``categories``, or -1."""
+        spellings, codes = table.spellings(self.name)
+        return [np.array([self._position(cell) for cell in spellings.to_pylist()])[codes]]
+
+    def _position(self, cell: str) -> int:
+        known = self._positions
+        # NA is a category of its own only where training made it one.
+        if (key := category_key(cell, literal=True)) not in known:
+            key = category_key(cell)
+        return known[key] if key in known else known.get(code_key(key), -1)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        known = {category: index for index, category in enumerate(self.categories)}
+        return {code_key(category): index for category, index in known.items()} | known
+
+
+class WordsColumn(msgspec.Struct, frozen=True, tag="words", tag_field="kind", dict=True):
+    """Free text, as the first ``length`` of its :func:`words_of`."""
+
+    name: str
+    vocabulary: list[str]
+    length: int
+
+    def features(self) -> list[Feature]:
+        return [Feature(f"{self.name}, word {index + 1}") for index in range(self.length)]
+
+    def encode(self, table: Table) -> list[np.ndarray]:
+        """Each word's position in ``vocabulary``, with -1 for any other and after the last."""
+        cells = table.text(self.name)
+        positions = np.full((self.length, len(cells)), -1, np.int16)
+        for start in range(0, len(cells), _WORD_ROWS):
+            words = pc.list_slice(words_of(cells[start : start + _WORD_ROWS]), 0, self.length)
+            different, codes = distinct(words.flatten())
+            known = np.array([self._positions.get(word, -1) for word in different.to_pylist()])
+            rows = pc.list_parent_indices(words).to_numpy()
+            places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+            positions[places, start + rows] = known[codes]
+        return list(positions)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.vocabulary)}
+
+
+AnyColumn = NumberColumn | DateColumn | TextColumn | WordsColumn
+
+
+def words_of(cells: pa.Array) -> pa.Array:
+    """Each cell's runs of letters and digits, in lower case. Each Chinese character is a word."""
+    text = pc.replace_substring_regex(pc.utf8_lower(cells), r"\p{Han}", r" \0 ")
+    text = pc.replace_substring_regex(text, r"[^\pL\pM\pN]+", " ")
+    return pc.split_pattern(pc.utf8_trim(text, " "), " ")

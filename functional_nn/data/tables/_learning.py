@@ -1,0 +1,215 @@
+"""Deciding what each column of a table is, and learning its encoding from the training rows."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import asdict
+
+from functional_nn._progress import log
+from functional_nn.data.batches._examples import is_constant
+from functional_nn.data.tables._cells import category_key, distinct, sample
+from functional_nn.data.tables._features import (
+    CYCLE_DAYS,
+    AnyColumn,
+    Cycle,
+    DateColumn,
+    NumberColumn,
+    TextColumn,
+    WordsColumn,
+    words_of,
+)
+from functional_nn.data.tables._table import Table
+
+# The rarer values of a text column share one code with the values that training never saw.
+_MAX_ONE_HOT, _MAX_EMBEDDED = 256, 20_000
+_COUNTED_ROWS, _COUNTED_SPELLINGS = 100_000, 30_000
+# Beyond so many categories, one must have this many rows to be worth a vector of its own.
+_FEW_CATEGORIES, _ROWS_A_CATEGORY = 20, 4
+_MAX_VOCABULARY, _MAX_WORDS = 8192, 128
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
+# Such an identifier names whom or what a row is about, however many rows each has.
+_SUBJECT = re.compile(
+    r"(?i)(cust(omer)?|client|user|patient|member|account|subject|person|employee|student|visitor)"
+    r"[\W_]*(u?u?id|no|nr|num|number|key)\W*$|^(customer|client|user|patient)$"
+    r"|(order|transaction|invoice|session|row|record)[\W_]*id$"
+)
+# A column whose whole numbers hardly repeat is an identifier under such a name.
+_NUMBERING = re.compile(r"(?i)(^|[\W_])(no|nr|number|key|code|serial|row|idx)\.?$|^index$|#$")
+# What a column that counts the rows is, by its name.
+_SERIAL = re.compile(
+    r"(?i)(^|[\W_])(no|nr|n|i|idx|obs|case|row|line|item|key|code|record|sample|serial)\.?$"
+    r"|#|id$|index|num(ber|ero)?$"
+)
+_TIME = re.compile(
+    r"(?i)(^|[\W_])(age|t|time|step|period|year|quarter|month|week|day|hour)s?($|[\W_])"
+)
+# Fewer rows than this may count up by chance.
+_MIN_SERIAL_ROWS = 20
+_YEARS = (1700, 2200)
+_LARGEST = 1e30
+
+
+class Kinds(NamedTuple):
+    """What the user has said of a table's columns, which is otherwise guessed."""
+
+    text: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    day_first: bool | None = None
+
+
+def learn_column(
+    table: Table, rows: np.ndarray, name: str, kinds: Kinds, *, indexed: bool, alone: bool
+) -> AnyColumn | None:
+    """The encoding of a column, or None if it has nothing to teach.
+
+    ``indexed`` is for a model that embeds its inputs itself. A column that is ``alone`` beside the
+    target is never taken for an identifier.
+    """
+    if name in kinds.text:
+        return _learn_text(table, rows, name, indexed, literal=True)
+    if name in kinds.numbers:
+        return _learn_number(table, rows, name, indexed)
+    if not alone and is_identifier(table, name):
+        return None
+    if table.holds_numbers(name):
+        if alone or not _holds_labels(table, name):
+            return _learn_number(table, rows, name, indexed)
+    elif table.holds_dates(name):
+        days, day_first = table.dates(name, kinds.day_first)
+        if scaled := _learn_scale(name, days := days[rows], indexed):
+            cycles = _cycles(days[~np.isnan(days)])
+            return DateColumn(**asdict(scaled), cycles=cycles, day_first=day_first)
+        return None
+    elif table.share_of_numbers(name) >= 0.5 and not table.is_declared_text(name):
+        log.warning(
+            f"{table.path}: column {name!r} mixes numbers with words or has several units, so is "
+            "taken as text. If the words mean that a value is missing, empty those cells."
+        )
+    return _learn_text(table, rows, name, indexed, literal=table.is_declared_text(name))
+
+
+def is_identifier(table: Table, name: str) -> bool:
+    """Whether a column only tells rows, or the people that they are about, apart."""
+    is_named = _IDENTIFIER.search(name) or _SUBJECT.search(name)
+    if table.holds_numbers(name):
+        values = table.numbers(name)
+        if (values > np.floor(values)).any():
+            return False
+        if not is_named and not table.holds_codes(name):
+            return _is_serial(table, name, values)
+        different = len(np.unique(values))
+    elif is_named:
+        different = len(table.spellings(name)[0])
+    else:
+        return False
+    is_scattered = _SUBJECT.search(name) or len(table) < _ROWS_A_CATEGORY * different
+    return bool(different > _FEW_CATEGORIES and is_scattered)
+
+
+def _is_serial(table: Table, name: str, values: np.ndarray) -> bool:
+    if len(values) < _MIN_SERIAL_ROWS or _TIME.search(name):
+        return False
+    if _NUMBERING.search(name) and 2 * len(np.unique(values)) > len(values):
+        return True
+    steps = np.diff(values) * np.sign(values[-1] - values[0])
+    if not (steps.min() >= 1 and (steps == 1).mean() > 0.5):  # Some rows may have gone.
+        return False
+    if _SERIAL.search(name):
+        return True
+    if _YEARS[0] <= values.min() and values.max() <= _YEARS[1]:
+        return False
+    # In a sorted file, a serial number would give the target away, and mislead on new rows.
+    raise ValueError(
+        f"{table.path}: column {name!r} counts from {values[0]:.0f} to {values[-1]:.0f}, row by "
+        "row. If it only numbers the rows, list it in data.ignore. If it is a quantity, list it "
+        "in data.number_columns."
+    )
+
+
+def _holds_labels(table: Table, name: str) -> bool:
+    """Whether a column's numbers are names: of shops, say, or postcodes."""
+    values = table.numbers(name)
+    if (values > np.floor(values)).any() or table.unit(name):
+        return False
+    if _IDENTIFIER.search(name) or table.holds_codes(name):
+        return True
+    return table.is_declared_text(name) and 2 * len(np.unique(values)) <= len(values)
+
+
+def _learn_number(table: Table, rows: np.ndarray, name: str, indexed: bool) -> NumberColumn | None:
+    return _learn_scale(name, table.numbers(name)[rows], indexed, table.unit(name) or "")
+
+
+def _learn_scale(
+    name: str, values: np.ndarray, indexed: bool, unit: str = ""
+) -> NumberColumn | None:
+    present = values[~np.isnan(values)] if math.isnan(values.sum()) else values
+    if not (count := len(present)):
+        return None
+    flags_missing = count < len(values)
+    if is_constant(present):
+        if not flags_missing:
+            return None
+        mean, scale = float(present[0]), _LARGEST  # Only its flag says anything.
+    else:
+        offsets = present - present[0]  # So that a large offset costs no digits.
+        offsets -= (shift := offsets.sum() / count)
+        scale = math.sqrt(np.square(offsets, out=offsets).sum() / count)
+        # Around the mean of a skewed column, float32 could not tell its usual values apart.
+        mean = float(np.median(_spread(present)) if indexed else present[0] + shift)
+    return NumberColumn(name=name, mean=mean, scale=scale, flags_missing=flags_missing, unit=unit)
+
+
+def _cycles(days: np.ndarray) -> list[Cycle]:
+    """Those that the dates span twice, and in which they do not all fall at one place."""
+    span, offsets = np.ptp(days), _spread(days) - days[0]
+    return [
+        cycle
+        for cycle, length in CYCLE_DAYS.items()
+        if span >= 1.9 * length and np.abs(np.sin(np.pi * offsets / length)).max() > 0.02
+    ]
+
+
+def _learn_text(
+    table: Table, rows: np.ndarray, name: str, indexed: bool, *, literal: bool
+) -> TextColumn | WordsColumn | None:
+    # A category too rare to be met twice in this many rows has nothing to teach.
+    cells = table.text(name).take(_spread(rows))
+    spellings, codes = distinct(cells)
+    is_varied = len(spellings) > max(_FEW_CATEGORIES, len(cells) // _ROWS_A_CATEGORY)
+    if indexed and is_varied and _are_phrases(sample(cells)):
+        return _learn_words(name, cells)
+    uses = np.bincount(codes)
+    commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
+    counts = Counter[str]()
+    for cell, count in zip(spellings.take(commonest).to_pylist(), uses[commonest], strict=True):
+        counts[category_key(cell, literal=literal)] += count
+    # A value seen once, such as a name or a serial number, can only be memorised.
+    least = _ROWS_A_CATEGORY if indexed and len(counts) > _MAX_ONE_HOT else 2
+    ranked = counts.most_common(_MAX_EMBEDDED if indexed else _MAX_ONE_HOT)
+    common = sorted(key for key, count in ranked if count >= least)
+    return TextColumn(name, common) if common and common != [""] else None
+
+
+def _are_phrases(cells: pa.Array) -> bool:
+    return 2 * pc.match_substring_regex(cells, r"\S\s+\S|\p{Han}{4}").true_count > len(cells)
+
+
+def _learn_words(name: str, cells: pa.Array) -> WordsColumn | None:
+    words = pc.list_slice(words_of(cells.unique()), 0, _MAX_WORDS)
+    different, codes = distinct(words.flatten())
+    uses = np.bincount(codes)
+    commonest = np.argsort(-uses, kind="stable")[:_MAX_VOCABULARY]
+    vocabulary = sorted(filter(None, different.take(commonest[uses[commonest] > 1]).to_pylist()))
+    length = math.ceil(np.quantile(pc.list_value_length(words), 0.99))
+    return WordsColumn(name, vocabulary, length) if vocabulary else None
+
+
+def _spread(values: np.ndarray) -> np.ndarray:
+    return values[:: max(1, len(values) // _COUNTED_ROWS)]
