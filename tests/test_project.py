@@ -12,7 +12,7 @@ ROOMS = {
     "": "functional_nn fnn_kernels",
     "functional_nn": "cli training onnx data kann models layers debug rewrite optimizers ops .",
     "functional_nn.training": "engine storage config tasks reports",
-    "functional_nn.training.tasks": "given kann sequences arrays heads .",
+    "functional_nn.training.tasks": "finetuning given kann sequences arrays heads .",
     "functional_nn.data": "tables text arrays batches io",
     "functional_nn.ops": "megengine control losses sequence normalization spatial linear random "
     "arrays pointwise core",

@@ -2,11 +2,12 @@
 
 from functional_nn.data.arrays._arrays import ARRAY_SUFFIXES, read_arrays, read_like
 from functional_nn.data.arrays._named import ImageSetName, TableName, named_images, named_table
-from functional_nn.data.arrays._pixels import from_pillow
+from functional_nn.data.arrays._pixels import Decoding, from_pillow, pretrained_images
 from functional_nn.data.batches._augment import Augmentation
 from functional_nn.data.batches._examples import (
     ArraySource,
     Examples,
+    Framing,
     Scaling,
     channels_last,
     is_constant,
@@ -53,7 +54,9 @@ __all__ = [
     "Augmentation",
     "Batch",
     "Columns",
+    "Decoding",
     "Examples",
+    "Framing",
     "ImageSetName",
     "Kinds",
     "Scaling",
@@ -81,6 +84,7 @@ __all__ = [
     "named_table",
     "parse_trees",
     "plan_epoch",
+    "pretrained_images",
     "read_arrays",
     "read_like",
     "read_parallel",

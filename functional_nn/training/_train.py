@@ -150,7 +150,9 @@ def run_training(
         arrays, progress = _starting_point(checkpoint, splits, folder)
         if flat.frozen_names:
             present = {name: arrays.get(f"weights/{name}", x) for name, x in weights.items()}
-            splits = task.precompute(flat.model(jax.device_put(present)), splits)
+            model = flat.model(jax.device_put(present))
+            splits = task.precompute(model, splits, config.train.precision)
+            weights = to_host(flat.arrays(model))
         loop = Loop(
             config, task, splits, flat, weights, folder, devices, display, progress, additions
         )

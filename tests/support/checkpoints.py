@@ -40,13 +40,13 @@ def save(folder, tensors, **settings):
 
 
 def _random(shapes):
-    rng = np.random.default_rng(0)
-    return {
-        name: np.float32(
-            rng.uniform(0.5, 1, shape) if len(shape) == 1 else rng.normal(0, 0.3, shape)
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        is_scale = len(shape) == 1 and not name.endswith("bias")
+        tensors[name] = np.float32(
+            rng.uniform(0.5, 1, shape) if is_scale else rng.normal(0, 0.3, shape)
         )
-        for name, shape in shapes.items()
-    }
+    return tensors
 
 
 def _layer(name, *shape):

@@ -1,16 +1,17 @@
 """Choosing the reader for a file or folder of fixed-shape examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from functional_nn.data.arrays import _binary as binary
 from functional_nn.data.arrays._collections import ARCHIVE_SUFFIXES, list_files
+from functional_nn.data.arrays._image_file import File
 from functional_nn.data.arrays._images import read_images
-from functional_nn.data.arrays._pixels import IMAGE_SUFFIXES, File
-from functional_nn.data.batches._examples import Examples
+from functional_nn.data.arrays._pixels import IMAGE_SUFFIXES, Decoding
+from functional_nn.data.batches._examples import PLAIN, Examples, Framing
 
 ARRAY_SUFFIXES = (".npz", ".npy", ".bin")
+_FROM_THE_FILES = Decoding(learns_levels=True)
 
 
 def read_arrays(
@@ -18,8 +19,7 @@ def read_arrays(
     *,
     labels_path: Path | None = None,
     shape: Sequence[int] | None = None,
-    size: Sequence[int] | None = None,
-    channels: int | None = None,
+    decoding: Decoding = _FROM_THE_FILES,
     labelled: bool = True,
 ) -> dict[str, Examples]:
     """The splits that ``path`` holds, by name. Examples that belong to none are ``"train"``.
@@ -29,8 +29,7 @@ def read_arrays(
             ``.npz``, ``.npy`` or raw ``.bin`` file.
         labels_path: The labels of a ``.npy``, ``.bin`` or IDX file.
         shape: The shape of one example in a file that does not say.
-        size: The height and width that image files are decoded to.
-        channels: Their channels, 1 or 3.
+        decoding: How image files become arrays.
         labelled: Whether the folders that images are in mean anything.
     """
     for needed in (path, labels_path):
@@ -38,9 +37,9 @@ def read_arrays(
             raise FileNotFoundError(f"{needed} does not exist.")
     name = path.name.lower()
     if path.is_dir() or name.endswith(ARCHIVE_SUFFIXES):
-        splits = _read_collection(path, size, channels, labelled)
+        splits = _read_collection(path, decoding, labelled)
     elif name.endswith(IMAGE_SUFFIXES):
-        splits = read_images({(path.name,): File(str(path))}, path.parent, size, channels, labelled)
+        splits = read_images({(path.name,): File(str(path))}, path.parent, decoding, labelled)
     elif name.endswith(".npz"):
         splits = binary.read_npz(path)
     elif binary.CIFAR_BATCH.fullmatch(name):
@@ -64,14 +63,22 @@ def read_arrays(
 
 
 def read_like(
-    path: Path, shape: Sequence[int], labels_path: Path | None = None, *, labelled: bool = True
+    path: Path,
+    shape: Sequence[int],
+    labels_path: Path | None = None,
+    *,
+    framing: Framing = PLAIN,
+    labelled: bool = True,
+    on_broken: Callable[[ValueError], None] | None = None,
 ) -> dict[str, Examples]:
-    """:func:`read_arrays`, with image files and raw files made to match examples of ``shape``."""
-    height, width, channels = (*shape, 1)[:3] if len(shape) > 1 else (0, 0, 0)
-    layout: dict[str, Any] = (
-        {"size": (height, width), "channels": channels} if channels in (1, 3) else {}
+    """:func:`read_arrays`, with image files and raw files made to match examples of ``shape``.
+
+    Given ``on_broken``, an image that cannot be read is left out, and so is a split of only those.
+    """
+    decoding = Decoding.like(shape, framing)._replace(on_broken=on_broken)
+    return read_arrays(
+        path, labels_path=labels_path, shape=shape, decoding=decoding, labelled=labelled
     )
-    return read_arrays(path, labels_path=labels_path, shape=shape, labelled=labelled, **layout)
 
 
 def _read_idx_pair(path: Path, labels_path: Path | None = None) -> Examples:
@@ -81,9 +88,7 @@ def _read_idx_pair(path: Path, labels_path: Path | None = None) -> Examples:
     return Examples(str(path), binary.read_idx(path), labels)
 
 
-def _read_collection(
-    path: Path, size: Sequence[int] | None, channels: int | None, labelled: bool
-) -> dict[str, Examples]:
+def _read_collection(path: Path, decoding: Decoding, labelled: bool) -> dict[str, Examples]:
     files = list_files(path)
     if any(binary.CIFAR_BATCH.fullmatch(name[-1]) for name in files):
         contents = {
@@ -103,4 +108,4 @@ def _read_collection(
                 raise ValueError(f"{first} and {file} both look like the {split} split.")
     if idx_files:
         return {split: _read_idx_pair(file) for split, file in idx_files.items()}
-    return read_images(files, path, size, channels, labelled)
+    return read_images(files, path, decoding, labelled)

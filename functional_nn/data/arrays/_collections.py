@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from functional_nn.data.arrays._pixels import File
+from functional_nn.data.arrays._image_file import File
 from functional_nn.data.io._files import check_unpacked_size
 
 # A file's folders within its collection, and then its own name.

@@ -1,7 +1,7 @@
 """Image files, split and labelled by the folders that they are in."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from functional_nn._progress import log
 from functional_nn.data.arrays._binary import SPLIT_NAMES
 from functional_nn.data.arrays._collections import Name
-from functional_nn.data.arrays._pixels import IMAGE_SUFFIXES, File, decode_all, usual_size
+from functional_nn.data.arrays._image_file import File
+from functional_nn.data.arrays._pixels import IMAGE_SUFFIXES, Decoding, decode_all
 from functional_nn.data.batches._examples import Examples
 
 # What lies beside images without being one.
@@ -17,17 +18,9 @@ _CLUTTER = (".db", ".ini", ".txt", ".md", ".json", ".xml", ".csv", "readme", "li
 
 
 def read_images(
-    files: Mapping[Name, File],
-    origin: Path,
-    size: Sequence[int] | None,
-    channels: int | None,
-    labelled: bool,
+    files: Mapping[Name, File], origin: Path, decoding: Decoding, labelled: bool
 ) -> dict[str, Examples]:
-    """The splits in files at ``[SPLIT/][CLASS/]NAME``, relative to ``origin``.
-
-    ``size`` is a height and width. By default it is the commonest one, scaled to at most 64 pixels,
-    and there is one channel only if every image is grey.
-    """
+    """The splits in files at ``[SPLIT/][CLASS/]NAME``, relative to ``origin``."""
     names = sorted(name for name in files if name[-1].lower().endswith(IMAGE_SUFFIXES))
     others = [n for n in files.keys() - names if not n[-1].lower().endswith(_CLUTTER)]
     if others:
@@ -39,13 +32,21 @@ def read_images(
         raise ValueError(f"{origin} holds no images, IDX files or CIFAR batches.")
     splits = _split(names, files) if labelled else {"train": dict.fromkeys(names, ())}
     ordered = [files[name] for members in splits.values() for name in members]
-    height, width = size or usual_size(ordered)
-    x, examples = decode_all(ordered, height, width, channels), {}
+    training = [files[name] for name in splits.get("train") or next(iter(splits.values()))]
+    x, framing, broken = decode_all(ordered, training, decoding)
+    for row in sorted(broken):
+        assert decoding.on_broken
+        decoding.on_broken(broken[row])
+    examples, start = {}, 0
     for split, members in splits.items():
-        labels = np.array([folders[0] for folders in members.values() if folders])
-        paths = [files[name].path for name in members]
-        own, x = x[: len(members)], x[len(members) :]
-        examples[split] = Examples(str(origin), own, labels if len(labels) else None, files=paths)
+        rows = range(start, start := start + len(members))
+        kept = {row: name for row, name in zip(rows, members, strict=True) if row not in broken}
+        if kept:
+            own = x[list(kept)] if broken else x[rows.start : rows.stop]
+            labels = [members[name][0] for name in kept.values() if members[name]]
+            paths = [files[name].path for name in kept.values()]
+            y = np.array(labels) if labels else None
+            examples[split] = Examples(str(origin), own, y, files=paths, framing=framing)
     return examples
 
 

@@ -1,55 +1,139 @@
-"""Decoding images to arrays of one size."""
+"""Decoding many images to one array."""
 
-import io
 import os
-import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from fnn_kernels.cores import usable_cores
+from msgspec.structs import replace
+from PIL import Image
 
 from functional_nn._progress import track
+from functional_nn.data.arrays import _image_file as image_file
+from functional_nn.data.arrays._image_file import BrokenImageError, File, fitted, opened
+from functional_nn.data.batches._examples import PLAIN, Framing
 from functional_nn.data.io._download import cache_folder
+from functional_nn.models.pretrained._checkpoint import Checkpoint
+from functional_nn.models.pretrained._inputs import image_recipe
 
-# Pillow would otherwise try every format that it knows, and some of those run other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".pbm", ".pgm", ".ppm", ".tif", ".tiff", ".webp", ".avif"),
 )
 _DEFAULT_LONGEST_SIDE = 64
 _SAMPLE_FILES = 100
+_SAMPLE_VALUES = 2**22
 _IN_MEMORY_BYTES = 2**30
 _FILES_A_TASK = 8
 # Below this, decoding is mostly Python, and threads only contend for the interpreter.
 _THREADED_FILE_BYTES = 4096
+# How far the range may reach beyond that of 99% of the values, in multiples of their own.
+_OUTLIER_REACH = 7
 
 
-class File(NamedTuple):
-    """A file on disk, or one from an archive with its contents."""
+class Decoding(NamedTuple):
+    """How image files become arrays.
 
-    path: str
-    content: bytes | None = None
+    Attributes:
+        size: The height and width. By default the commonest, scaled to at most 64 pixels.
+        channels: 1 or 3. By default 1 only if every image is grey.
+        framing: The crop, the filter, and the range of deep images.
+        learns_levels: Whether to take that range from the training images.
+        on_broken: Gets the error of each file that cannot be read, which is then left out.
+            Without it, the first such error is raised.
+    """
 
-    def read(self) -> bytes:
-        if self.content is not None:
-            return self.content
-        with open(self.path, "rb", buffering=0) as file:
-            return file.readall()
+    size: Sequence[int] | None = None
+    channels: int | None = None
+    framing: Framing = PLAIN
+    learns_levels: bool = False
+    on_broken: Callable[[ValueError], None] | None = None
+
+    @classmethod
+    def like(cls, shape: Sequence[int], framing: Framing) -> "Decoding":
+        """Makes files match examples of ``shape``, if that is an image's."""
+        height, width, channels = (*shape, 1)[:3] if len(shape) > 1 else (0, 0, 0)
+        return cls((height, width), channels, framing) if channels in (1, 3) else cls()
+
+
+class Decoded(NamedTuple):
+    """Bytes of shape ``[files, height, width, channels]``, and each broken file's error by row."""
+
+    x: np.ndarray
+    framing: Framing
+    broken: dict[int, ValueError]
 
 
 class _NotGreyError(Exception):
     """Among images that were taken to be grey, one has colour."""
 
 
-def usual_size(files: Sequence[File]) -> tuple[int, int]:
+class _DeepError(Exception):
+    """An image has more than 8 bits, and their range has not been learnt."""
+
+
+@image_file.allowing_photographs()
+def decode_all(files: Sequence[File], training: Sequence[File], decoding: Decoding) -> Decoded:
+    """Decodes ``files``. Those in ``training`` decide the range of deep images.
+
+    Most collections are of 8 bits, and either grey or not from their first file on, so it starts
+    again when an image says otherwise, rather than open every file twice.
+    """
+    decoding = decoding._replace(size=decoding.size or _usual_size(files))
+    while True:
+        try:
+            return _decode(files, decoding)
+        except _NotGreyError:
+            decoding = decoding._replace(channels=3)
+        except _DeepError:
+            framing = replace(decoding.framing, levels=_levels(training))
+            decoding = decoding._replace(framing=framing, learns_levels=False)
+
+
+def from_pillow(source: Any, shape: Sequence[int], framing: Framing = PLAIN) -> np.ndarray | None:
+    """A batch of this shape, if ``source`` is one of Pillow's images or a list of them."""
+    images = source if isinstance(source, list | tuple) else [source]
+    if not images or not all(isinstance(image, Image.Image) for image in images):
+        return None
+    if len(shape) != 3 or shape[2] not in (1, 3):
+        raise ValueError(f"The run takes examples of shape {tuple(shape)}, not images.")
+    return np.stack([fitted(image.copy(), tuple(shape), framing) for image in images])
+
+
+def pretrained_images(source: str | Path, files: Sequence[str | Path]) -> np.ndarray:
+    """Image files as a pretrained network takes them: resized, cropped and standardised.
+
+    Args:
+        source: The network's repository on Hugging Face, or its folder.
+        files: The images' paths.
+
+    Returns:
+        float32 of shape ``[len(files), height, width, 3]``.
+    """
+    if isinstance(files, str | Path) or not len(files):
+        raise ValueError(f"pretrained_images: files is {files!r}, but needs to be a list of paths.")
+    recipe = image_recipe(Checkpoint(source))
+    decoding = Decoding(recipe.size, 3, Framing(recipe.crop, recipe.resample))
+    x = decode_all([File(os.fspath(file)) for file in files], [], decoding).x
+    return (x / np.float32(255) - np.float32(recipe.mean)) / np.float32(recipe.std)
+
+
+def _spread(files: Sequence[File]) -> Sequence[File]:
+    return files[:: max(1, len(files) // _SAMPLE_FILES)]
+
+
+def _usual_size(files: Sequence[File]) -> tuple[int, int]:
     """The height and width of most of the images, or else a square; at most 64 pixels long."""
-    sizes = [_upright_size(file) for file in _spread(files)]
+    sizes = []
+    for file in _spread(files):
+        with opened(file) as image:
+            sizes.append(image_file.upright_size(image))
     size, count = Counter(sizes).most_common(1)[0]
     if 2 * count < len(sizes):
         size = (int(np.median(sizes)),) * 2
@@ -57,63 +141,21 @@ def usual_size(files: Sequence[File]) -> tuple[int, int]:
     return height, width
 
 
-def decode_all(files: Sequence[File], height: int, width: int, channels: int | None) -> np.ndarray:
-    """Bytes of shape ``[files, height, width, channels]``; by default with 1 if all are grey."""
-    if channels is None:
-        try:
-            return _decode_into(_allocate(len(files), height, width, 1), files, only_grey=True)
-        except _NotGreyError:
-            channels = 3
-    return _decode_into(_allocate(len(files), height, width, channels), files, only_grey=False)
-
-
-def from_pillow(source: Any, shape: Sequence[int]) -> np.ndarray | None:
-    """A batch of this shape, if ``source`` is one of Pillow's images or a list of them."""
-    images = source if isinstance(source, list | tuple) else [source]
-    if not images or not all(isinstance(image, Image.Image) for image in images):
+def _levels(files: Sequence[File]) -> tuple[float, float] | None:
+    """The range of the deep images' values, less any hot pixels that would darken all the rest."""
+    low, high, samples, rng = np.inf, -np.inf, [], np.random.default_rng(0)
+    for file in track(files, "Finding the images' range"):
+        with opened(file) as image:
+            values = image_file.deep_samples(image) if image_file.is_deep(image) else np.empty(0)
+        if len(values := values[np.isfinite(values)]):
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+            samples.append(rng.choice(values, min(_SAMPLE_VALUES // len(files) + 1, len(values))))
+    if not samples:
         return None
-    if len(shape) != 3 or shape[2] not in (1, 3):
-        raise ValueError(f"The run takes examples of shape {tuple(shape)}, not images.")
-    return np.stack([_fitted(image.copy(), *shape) for image in images])
-
-
-def _spread(files: Sequence[File]) -> Sequence[File]:
-    return files[:: max(1, len(files) // _SAMPLE_FILES)]
-
-
-@contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
-    content = io.BytesIO(file.read())
-    try:
-        yield Image.open(content, "r", _FORMATS)
-    except (OSError, SyntaxError, ValueError, RuntimeError, Image.DecompressionBombError) as error:
-        cause = re.sub(r" (<.*>|'.*')$", "", str(error))
-        raise ValueError(f"{file.path} is not a whole image: {cause}.") from error
-
-
-def _upright_size(file: File) -> tuple[int, int]:
-    with _opened(file) as image:
-        sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-        return image.size if sideways else (image.height, image.width)
-
-
-def _fitted(image: Image.Image, height: int, width: int, channels: int) -> np.ndarray:
-    side, mode = 2 * max(height, width), "L" if channels == 1 else "RGB"
-    image.draft(None, (side, side))  # Lets a large JPEG decode at a fraction of its size.
-    image.load()
-    if "exif" in image.info or "xmp" in image.info:
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, of no known range. Give such data as a .npz file")
-    if image.mode.startswith("I"):  # Sixteen bits, which convert() would clip.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != mode:
-        image = image.convert(mode)
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height))
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels)
+    dim, bright = np.percentile(np.concatenate(samples).astype(np.float64), [0.5, 99.5]).tolist()
+    if reach := _OUTLIER_REACH * (bright - dim):
+        low, high = max(low, dim - reach), min(high, bright + reach)
+    return low, high if high > low else low + max(1, abs(low))
 
 
 def _allocate(*shape: int) -> np.ndarray:
@@ -124,17 +166,29 @@ def _allocate(*shape: int) -> np.ndarray:
         return np.memmap(backing, np.uint8, "w+", shape=shape)
 
 
-def _decode_into(images: np.ndarray, files: Sequence[File], *, only_grey: bool) -> np.ndarray:
+def _decode(files: Sequence[File], decoding: Decoding) -> Decoded:
+    images = _allocate(len(files), *decoding.size or (), decoding.channels or 1)
+    broken: dict[int, ValueError] = {}
+
     def decode(start: int) -> None:
         for index, file in enumerate(files[start : start + _FILES_A_TASK], start):
-            with _opened(file) as image:
-                if only_grey and Image.getmodebase(image.mode) != "L":
-                    raise _NotGreyError
-                images[index] = _fitted(image, *images.shape[1:])
+            try:
+                with opened(file) as image:
+                    if not decoding.channels and Image.getmodebase(image.mode) != "L":
+                        raise _NotGreyError
+                    if decoding.learns_levels and image_file.is_deep(image):
+                        raise _DeepError
+                    images[index] = fitted(image, images.shape[1:], decoding.framing)
+            except BrokenImageError as error:
+                if not decoding.on_broken:
+                    raise
+                broken[index] = error
 
-    starts = range(0, len(files), _FILES_A_TASK)
-    sizes = [len(file.content or b"") or os.path.getsize(file.path) for file in _spread(files)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        each = pool.map if np.mean(sizes) >= _THREADED_FILE_BYTES else map
+    starts, sizes = range(0, len(files), _FILES_A_TASK), [images[0].nbytes // 8]
+    with suppress(OSError):  # Decoding names the file.
+        sizes += [len(file.content or b"") or os.path.getsize(file.path) for file in _spread(files)]
+    is_heavy = max(sizes[0], np.mean(sizes)) >= _THREADED_FILE_BYTES
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        each = pool.map if is_heavy else map
         list(track(each(decode, starts), "Decoding the images", len(starts)))
-    return images
+    return Decoded(images, decoding.framing, broken)

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +15,24 @@ from functional_nn.data.batches._source import CHECKSUM_ROWS, Batch, Source
 # How much of a data set is read ahead of training, to learn its scaling and to check it.
 _SAMPLE_VALUES = 2**23
 _CHECKED_BYTES = 2**28
+
+
+class Framing(msgspec.Struct, frozen=True):
+    """How an image file is brought to a run's size, and to 8 bits.
+
+    Attributes:
+        crop: The share of the shorter side that a central crop keeps, or None to stretch it all.
+        resample: The name of Pillow's filter.
+        levels: The values of a 16-bit or 32-bit image that become 0 and 255. Without them, the
+            upper 8 of 16 bits are kept.
+    """
+
+    crop: Annotated[float, msgspec.Meta(ge=0.01, le=1)] | None = 1.0
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    levels: tuple[float, float] | None = None
+
+
+PLAIN = Framing()
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,7 @@ class Examples:
         files: Each example's own file, for images.
         sorts_classes: Whether the order of ``class_names`` means nothing.
         unpack: Makes the model's inputs of some rows of ``x``, if they are stored smaller.
+        framing: How image files were made into ``x``.
     """
 
     origin: str
@@ -38,6 +57,7 @@ class Examples:
     files: list[str] | None = None
     sorts_classes: bool = False
     unpack: Callable[[np.ndarray], np.ndarray] | None = None
+    framing: Framing = PLAIN
 
     def __post_init__(self) -> None:
         if self.x.dtype.kind not in "biuf" or self.x.ndim < 2 or not self.x.size:
@@ -157,6 +177,7 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
     scale: list[float] | None = None
     # Whether the split kept copies together, which it must do again to find the same test split.
     groups_copies: bool = False
+    framing: Framing = PLAIN
 
     @classmethod
     def learn(cls, examples: Examples, rows: np.ndarray) -> "Scaling":
@@ -168,7 +189,8 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
         sample = examples.take(rows[::stride]).reshape(-1, width).T.astype(np.float64, order="C")
         # Dividing a constant by the deviation of its rounding would blow any later change up.
         scale = [max(1.0, abs(x[0])) if is_constant(x) else x.std() for x in sample]
-        return cls(shape, pixels, sample.mean(axis=1).tolist(), list(map(float, scale)))
+        mean = sample.mean(axis=1).tolist()
+        return cls(shape, pixels, mean, list(map(float, scale)), framing=examples.framing)
 
     def conform(self, examples: Examples) -> Examples:
         """With this shape, from channels first, without a channel axis, or flattened."""

@@ -49,6 +49,10 @@ class Source(ABC):
         """How many examples there are to speak of, if that is known."""
         return len(self)
 
+    def by_example(self, values: np.ndarray) -> np.ndarray:
+        """Results for every row, as one for each example. They differ if a row holds several."""
+        return values
+
     def count_batches(self, batch_size: int) -> int:
         """How many :meth:`batches` gives."""
         return len(plan_epoch(self, batch_size))

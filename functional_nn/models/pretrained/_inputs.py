@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from functional_nn._extras import import_extra
 from functional_nn.models.pretrained._checkpoint import Checkpoint
 from functional_nn.models.pretrained._designs import encoder_design
 from functional_nn.models.pretrained._load import MINILM
@@ -111,7 +112,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
     if (folder / "tokenizer.json").is_file():
         content = (folder / "tokenizer.json").read_bytes()
     elif (folder / "vocab.txt").is_file():
-        kind = _tokenizers().BertWordPieceTokenizer
+        kind = import_extra("tokenizers", "text").BertWordPieceTokenizer
         content = kind(str(folder / "vocab.txt"), lowercase=own.do_lower_case).to_str().encode()
     else:
         raise FileNotFoundError(f"{checkpoint.source} has no tokenizer.json or vocab.txt.")
@@ -131,16 +132,6 @@ def read_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
 def parse_tokenizer(content: bytes, origin: str | Path) -> "Tokenizer":
     """The tokeniser in the contents of a ``tokenizer.json``."""
     try:
-        return _tokenizers().Tokenizer.from_buffer(content)
+        return import_extra("tokenizers", "text").Tokenizer.from_buffer(content)
     except ValueError as error:
         raise ValueError(f"{origin}: tokenizer.json cannot be used: {error}.") from None
-
-
-def _tokenizers() -> Any:
-    try:
-        import tokenizers
-    except ImportError as error:
-        raise ImportError(
-            "Pretrained text models need a tokeniser: pip install 'functional-nn[text]'"
-        ) from error
-    return tokenizers

@@ -9,6 +9,7 @@ from functional_nn.training.tasks.arrays import (
     _supervised,
     _table_data,
 )
+from functional_nn.training.tasks.finetuning import _photographs, _sentences
 from functional_nn.training.tasks.given import _positions, _tasks
 from functional_nn.training.tasks.kann import _kann
 from functional_nn.training.tasks.sequences import _text, _translation, _trees
@@ -16,6 +17,8 @@ from functional_nn.training.tasks.sequences import _text, _translation, _trees
 DATA: list[type[DataConfig]] = [
     _table_data.TableData,
     _data.ImageData,
+    _photographs.PhotographData,
+    _sentences.SentenceData,
     _text.TextData,
     _trees.TreeData,
     _translation.ParallelData,
@@ -35,6 +38,8 @@ MODELS: list[type[ModelConfig]] = [
     _translation.GRUTranslatorConfig,
     _translation.TransformerConfig,
     _pretrained.PretrainedResNetConfig,
+    _photographs.VisionConfig,
+    _sentences.EncoderConfig,
     _kann.KannConfig,
     _networks.ModuleConfig,
 ]
@@ -45,6 +50,8 @@ TASKS: list[type[Task]] = [
     _text.NextCharacter,
     _trees.TreeLabelling,
     _translation.Translation,
+    _photographs.PhotographTask,
+    _sentences.TextTask,
     _kann.KannTask,
     _tasks.OwnLoss,
     _tasks.GivenWithHead,

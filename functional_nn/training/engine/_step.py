@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ from functional_nn.training.tasks._flat import (
     key_as_data,
     to_host,
 )
-from functional_nn.training.tasks._task import Measure, Task
+from functional_nn.training.tasks._task import Measure, Task, products_in
 
 # Each metric's total and count.
 Sums = dict[str, list[float]]
@@ -173,9 +172,7 @@ class Stepper:
     ) -> tuple[tuple[Arrays, Any], Arrays]:
         """The loss's gradients with the metric sums, and the state that is not a parameter."""
         loss = partial(self._loss, others=others, batch=batch, of_mean=of_mean)
-        # JAX's own "float32" means the highest precision, which would rule out Winograd.
-        is_narrow = self._precision != "float32"
-        with jax.default_matmul_precision(self._precision) if is_narrow else nullcontext():
+        with products_in(self._precision):
             gradients, (sums, updated) = jax.grad(loss, has_aux=True)(parameters)
         return (gradients, sums), updated
 
@@ -237,7 +234,8 @@ class Evaluator:
 
         def join(*batches: Array) -> np.ndarray:
             parts = zip(batches, rows, strict=True)
-            return np.concatenate([np.asarray(part)[: len(own)] for part, own in parts])[order]
+            by_row = np.concatenate([np.asarray(part)[: len(own)] for part, own in parts])[order]
+            return source.by_example(by_row)
 
         ordered = jax.tree.map(join, *predictions)
         is_sound = math.isfinite(metrics["loss"])

@@ -1,6 +1,7 @@
 """The three things that a kind of problem supplies: its data section, its task and its models."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -20,6 +21,12 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 # One value per example, or one (total, count) pair of them for a mean over tokens or nodes.
 Measure = Array | tuple[Array, Array]
+
+
+def products_in(precision: str) -> AbstractContextManager[Any]:
+    """Makes the products that are traced inside it follow ``train.precision``."""
+    # JAX's own "float32" means the highest precision, which would rule out Winograd.
+    return nullcontext() if precision == "float32" else jax.default_matmul_precision(precision)
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,8 +72,11 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         """Lines on what was made of the data, for a user to check."""
         return []
 
-    def precompute(self, model: Any, splits: Splits) -> Splits:
-        """The splits to train on when part of ``model`` is frozen: a place to run that once."""
+    def precompute(self, model: Any, splits: Splits, precision: str) -> Splits:
+        """The splits to train on when part of ``model`` is frozen: a place to run that once.
+
+        It may also set variables of ``model`` that depend on the data.
+        """
         return splits
 
     def measure(self, model: Any, batch: Mapping[str, Array], *, training: bool) -> dict[str, Any]:

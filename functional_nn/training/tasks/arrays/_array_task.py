@@ -139,7 +139,7 @@ class ArrayTask(Task, frozen=True):
         elif isinstance(source, list) and all(isinstance(item, str | Path) for item in source):
             for path in source:
                 yield from self._open(path)
-        elif (x := data.from_pillow(source, self.input_shape)) is not None:
+        elif (x := data.from_pillow(source, self.input_shape, self.inputs.framing)) is not None:
             yield self.inputs.conform(Examples("the input", x))
         else:
             x = np.asarray(source)
@@ -151,7 +151,9 @@ class ArrayTask(Task, frozen=True):
     ) -> Examples:
         """The examples in a file; of several splits, the most held-out one."""
         assert isinstance(self.inputs, Scaling)
-        splits = data.read_like(path, self.input_shape, labels_path, labelled=labelled)
+        splits = data.read_like(
+            path, self.input_shape, labels_path, framing=self.inputs.framing, labelled=labelled
+        )
         return self.inputs.conform(
             splits.get("test") or splits.get("validation") or splits["train"]
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from functional_nn import data
 from functional_nn._progress import log
-from functional_nn.data import ArraySource, Augmentation, Examples, Scaling, Splits
+from functional_nn.data import ArraySource, Augmentation, Decoding, Examples, Scaling, Splits
 from functional_nn.training.tasks._task import Fraction, NonNegative, Positive
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
@@ -55,7 +55,7 @@ class LabelledData(SupervisedData, frozen=True):
         """Adds the splits that have files of their own, in the shape of the training examples."""
         shape = splits["train"].x.shape[1:]
         for split, path in self.held_out_paths().items():
-            found = data.read_like(path, shape)
+            found = data.read_like(path, shape, framing=splits["train"].framing)
             splits[split] = found.get(split) or next(iter(found.values()))
         return splits
 
@@ -128,23 +128,43 @@ class ImageData(LabelledData, frozen=True, tag="images"):
     flip: bool = False
     cutout: NonNegative = 0
 
+    @property
+    def sides(self) -> tuple[int, ...] | None:
+        """The height and width that were asked for."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
     def prepare(self, seed: int, saved: Any = None) -> tuple[ArrayTask, Splits]:
-        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        decoding = Decoding(self.sides, self.channels, learns_levels=True)
+        if saved and self.shape:  # Its shape is then not the one that files were decoded to.
+            decoding = Decoding(self.sides, self.channels, saved.inputs.framing)
+        elif saved:
+            decoding = Decoding.like(saved.input_shape, saved.inputs.framing)
+        splits = self.read_images(decoding)
+        shape, size = splits["train"].x.shape[1:], self.sides
+        if (size and size != shape[:2]) or (self.channels and self.channels != shape[-1]):
+            raise ValueError(
+                f"{splits['train'].origin} holds arrays of shape {shape}. data.size and "
+                "data.channels can only convert image files."
+            )
+        return self.prepare_images(splits, seed, saved)
+
+    def read_images(self, decoding: Decoding) -> dict[str, Examples]:
+        """Each split that the section names, with channels last."""
         if self.path:
-            splits = self.read_files(self.path, shape=self.shape, size=size, channels=self.channels)
+            splits = self.read_files(self.path, shape=self.shape, decoding=decoding)
         elif self.name:
             splits = self.with_held_out(data.named_images(self.name))
         else:
             raise ValueError("Give the images to train on: data.path=FOLDER")
         if self.shape:
             splits = {name: data.reshaped(part, self.shape) for name, part in splits.items()}
-        splits = {name: data.channels_last(part) for name, part in splits.items()}
+        return {name: data.channels_last(part) for name, part in splits.items()}
+
+    def prepare_images(
+        self, splits: dict[str, Examples], seed: int, saved: Any
+    ) -> tuple[ArrayTask, Splits]:
+        """:meth:`prepare_examples`, with the section's augmentation."""
         shape, origin = splits["train"].x.shape[1:], splits["train"].origin
-        if (size and size != shape[:2]) or (self.channels and self.channels != shape[-1]):
-            raise ValueError(
-                f"{origin} holds arrays of shape {shape}. data.size and data.channels can only "
-                "convert image files."
-            )
         augments = self.shift or self.flip or self.cutout
         if augments and len(shape) != 3:
             raise ValueError(

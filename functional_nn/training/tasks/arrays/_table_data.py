@@ -78,7 +78,7 @@ class TableData(LabelledData, frozen=True, tag="table"):
             seen = (keys ^ data.row_keys(encoded["train"][1]))[rows["train"][1]]
             for split in sources:
                 own = data.cell_keys(tables[split], compared) ^ data.row_keys(encoded[split][1])
-                _report_shared(np.isin(own, seen), tables[split].path, split)
+                report_shared(np.isin(own, seen), tables[split].path, split)
         parts = {}
         for split, (_, own_rows) in rows.items():
             examples, targets = encoded.get(split, encoded["train"])
@@ -173,7 +173,7 @@ def _times(table: Table, name: str, day_first: bool | None) -> np.ndarray:
     return times
 
 
-def _report_shared(are_shared: np.ndarray, path: Path, split: str) -> None:
+def report_shared(are_shared: np.ndarray, path: Path, split: str) -> None:
     if count := np.count_nonzero(are_shared):
         log.warning(
             f"{path}: {count:,} of the {len(are_shared):,} {split} rows are also in the training "

@@ -1,0 +1,1 @@
+"""Fine-tuning a pretrained network on texts or on photographs."""
