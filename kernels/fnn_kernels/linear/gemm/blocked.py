@@ -17,7 +17,17 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from fnn_kernels.blocks.factors import Formula, broadcast_load
-from fnn_kernels.blocks.loops import Index, Ref, floats, loop, minimum, round_up, share, unravel
+from fnn_kernels.blocks.loops import (
+    Index,
+    Ref,
+    divide,
+    floats,
+    loop,
+    minimum,
+    round_up,
+    share,
+    unravel,
+)
 from fnn_kernels.blocks.narrow import FLOAT32, INT16
 from fnn_kernels.blocks.packing import prefetch_share
 from fnn_kernels.blocks.register_tile import product
@@ -258,8 +268,13 @@ def _gemm_kernel(
             if plan.packs_a:
                 left.pack(number, group_top)
 
-            @loop(plan.tiles.blocks)
-            def _(tile: Index) -> None:
+            # The last group overlaps the one before, and leaves out the tiles that both have.
+            repeated = plan.groups.size - plan.groups.fresh(group)
+            done = divide(repeated, height) if plan.tiles.blocks > 1 else 0
+
+            @loop(plan.tiles.blocks - done)
+            def _(turn: Index) -> None:
+                tile = done + turn
                 within = plan.tiles.start(tile)
                 line, row = left.tile(number, group_top, within), group_top + within
                 kept = 0 if at_once else group * plan.tiles.blocks + tile

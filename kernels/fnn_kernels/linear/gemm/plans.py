@@ -121,14 +121,6 @@ def plan_for(
     down, across = min(
         itertools.product(cuts(rows, tallest, height), cuts(columns, widest, width)), key=cost
     )
-    groups = _groups(down.size, height, group // height)
+    groups = Cover(down.size, min(down.size, group))
     covers = down, across, groups, Cover(groups.size, height), Cover(across.size, width)
     return Plan(transpose_a, transpose_b, packs_a, packs_b, frozen, parts, stretches, *covers)
-
-
-def _groups(rows: int, height: int, most: int) -> Cover:
-    """Groups of about ``most`` tiles. The last overlaps the one before, by as little as can be."""
-    tiles = cdiv(rows, height)
-    sizes = range(most + most // 2, most // 2, -1)
-    size = min(sizes, key=lambda size: cdiv(tiles, size) * (min(size, tiles) + 0.1))
-    return Cover(rows, min(rows, size * height))
