@@ -18,7 +18,7 @@ ROOMS = {
     "arrays pointwise core",
     "fnn_kernels": "sequence spatial normalization linear pointwise reductions blocks dispatch "
     "compiler .",
-    "fnn_kernels.compiler": ". tiling lowering runtime",
+    "fnn_kernels.compiler": ". tiling folds cpus lowering runtime",
 }
 MODULES = {
     ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path

@@ -5,7 +5,7 @@ every traced operation adds to a kernel's start-up time.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +13,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from fnn_kernels.compiler import current_cpu
+from fnn_kernels.compiler.folds import fold as fold
 
 Index = Any
 Ref = Any
-T = TypeVar("T")
 
 LINE_FLOATS = 16  # In a cache line.
-
-# Handing work to another thread takes about as long as this many vector instructions.
-_STEP_INSTRUCTIONS = 20_000
-_STEPS_PER_CORE = 8  # Lets a core that started late, or was interrupted, hand work to the others.
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -54,8 +50,7 @@ def even_size(total: int, limit: float, multiple: int = 1) -> int:
 
 def steps_for(instructions: float) -> int:
     """The grid steps that so much work deserves. It varies with the cores: never split a sum so."""
-    most = _STEPS_PER_CORE * current_cpu().cores
-    return max(1, min(int(instructions / _STEP_INSTRUCTIONS), most))
+    return current_cpu().steps_for(instructions)
 
 
 def _static(*values: Index) -> bool:
@@ -87,15 +82,6 @@ def unravel(index: Index, sizes: Sequence[int]) -> list[Index]:
         coordinates.append(0 if size == 1 else index - quotient * size)
         index = quotient
     return [0 if sizes[0] == 1 else index, *reversed(coordinates)]
-
-
-def fold(count: Index, body: Callable[[Index, T], T], initial: T, *, unroll: int = 1) -> T:
-    """``lax.fori_loop`` from 0. Only a static count is unrolled."""
-    if not _static(count):
-        return lax.fori_loop(0, count, body, initial)
-    if count <= 1:
-        return body(0, initial) if count else initial
-    return lax.fori_loop(0, count, body, initial, unroll=min(unroll, count))
 
 
 def loop(count: Index, *, unroll: int = 1) -> Callable[[Callable[[Index], None]], None]:

@@ -11,11 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
+from jax.experimental import pallas as pl
+from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fnn_kernels.compiler.cpus import current_cpu
+from fnn_kernels.compiler.lowering.context import KernelError
 from fnn_kernels.compiler.program import Buffer, Kernel, Program
+from fnn_kernels.compiler.tiled import TiledKernel
+from fnn_kernels.compiler.tiling.grids import plan_call
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
@@ -29,25 +33,36 @@ def interpreted() -> Iterator[None]:
         yield
 
 
+def is_interpreting() -> bool:
+    return _interpreting.value
+
+
 def cpu_call(
     kernel: Callable[..., None],
     out_shape: Any,
     *,
     grid: int | Sequence[int] = (),
+    in_specs: Sequence[pl.BlockSpec | None] | None = None,
+    out_specs: Any = None,
     scratch_shapes: Sequence[Any] = (),
     input_output_aliases: Mapping[int, int] | None = None,
     interpret: bool = False,
 ) -> Callable[..., Any]:
     """Compiles a Pallas kernel for the CPU, and returns a function of its input arrays.
 
+    With ``in_specs`` or ``out_specs``, it means what ``pl.pallas_call`` does, and the compiler
+    works out which steps may run in parallel. Without them, all do.
+
     Args:
-        kernel: Takes a ref to the whole of each input, output and scratch buffer, in that order.
-            An input of ``None`` arrives as ``None``. Indices are not checked.
+        kernel: Takes a ref to each input, output and scratch buffer, in that order. An input of
+            ``None`` arrives as ``None``.
         out_shape: The result's shape and dtype, as a ``jax.ShapeDtypeStruct``, or a list of them.
-        grid: The steps, which run in parallel and in any order. No two may write different values
-            to one place.
-        scratch_shapes: Each thread's own buffers, whose contents are undefined when a step starts.
-            A bare shape means float32.
+        grid: The steps. Without specs, no two may write different values to one place.
+        in_specs: The block of each input that a step gets. By default, and for ``None``, it gets
+            the whole array.
+        out_specs: Likewise for the results, with the structure of ``out_shape``.
+        scratch_shapes: Each thread's own buffers. Without specs, their contents are undefined when
+            a step starts. A bare shape means float32.
         input_output_aliases: Which inputs share their memory with which outputs.
         interpret: Runs on Pallas's interpreter instead.
     """
@@ -61,15 +76,23 @@ def cpu_call(
         aliases = (input_output_aliases or {}).items()
         description = Kernel(
             kernel,
-            tuple(_buffer(given[i]) if i in given else None for i in range(len(arrays))),
-            tuple(map(_buffer, results)),
-            tuple(map(_buffer, scratch_shapes)),
+            tuple(as_buffer(given[i]) if i in given else None for i in range(len(arrays))),
+            tuple(map(as_buffer, results)),
+            tuple(map(as_buffer, scratch_shapes)),
             steps,
             tuple(sorted((list(given).index(source), result) for source, result in aliases)),
             current_cpu(),
         )
-        if interpret or _interpreting.value:
-            outputs = description.as_pallas_call(interpret=True)(*given.values())
+        specs = {}
+        if in_specs is not None:
+            specs["in_specs"] = [in_specs[i] or pl.BlockSpec() for i in given]
+        if out_specs is not None:
+            specs["out_specs"] = [s or pl.BlockSpec() for s in structure.flatten_up_to(out_specs)]
+        if interpret or is_interpreting():
+            outputs = description.as_pallas_call(interpret=True, **specs)(*given.values())
+        elif specs or not _fits_registers(description):
+            params = description.traced(**specs) | {"name": description.label}
+            outputs = _run_blocks(list(given.values()), params, parallel=not specs)
         else:
             outputs = cpu_call_p.bind(
                 *given.values(), program=Program(description, description.key)
@@ -79,7 +102,52 @@ def cpu_call(
     return call
 
 
-def _buffer(x: Any) -> Buffer:
+def _fits_registers(kernel: Kernel) -> bool:
+    """Whether a kernel is already cut into register tiles, as the package's own are."""
+    try:
+        return bool(kernel.key)
+    except KernelError:
+        return False
+
+
+def compile_pallas_call(*operands: Array, **params: Any) -> Sequence[Array]:
+    """Runs a jaxpr's ``pallas_call`` equation as a compiled kernel, whatever its ``interpret``.
+
+    Raises:
+        KernelError: If the kernel cannot be compiled. It names the line.
+    """
+    return _run_blocks(operands, params, parallel=False)
+
+
+def _run_blocks(operands: Sequence[Array], params: Any, *, parallel: bool) -> Sequence[Array]:
+    jaxpr, mapping, arrays = params["jaxpr"], params["grid_mapping"], list(operands)
+    used, aliases = (
+        {x for each in jaxpr.eqns for x in each.invars if not isinstance(x, Literal)},
+        [],
+    )
+    try:
+        if mapping.num_dynamic_grid_bounds or not all(mapping.grid):
+            raise NotImplementedError("its grid must have a static size, of at least one step")
+        for source, result in params["input_output_aliases"]:
+            # An input that is read must keep its values, so the output starts as a copy of it.
+            if jaxpr.invars[source] in used or source < mapping.num_index_operands:
+                arrays.append(arrays[source])
+                source = len(arrays) - 1
+            aliases.append((source, result))
+        given, outputs = (tuple(map(as_buffer, each)) for each in (arrays, params["out_avals"]))
+        plan = functools.partial(plan_call, jaxpr, mapping, given, outputs, parallel=parallel)
+        label = params.get("name") or jaxpr.debug_info.func_name
+        kernel = TiledKernel(label, plan, given, outputs, tuple(aliases), current_cpu())
+        program = Program(kernel, kernel.key)
+    except KernelError:
+        raise
+    except (NotImplementedError, TypeError, ValueError) as error:
+        where = jaxpr.debug_info.func_src_info
+        raise KernelError(f"{where}: cannot compile for the CPU: {error}.") from error
+    return cpu_call_p.bind(*arrays, program=program)
+
+
+def as_buffer(x: Any) -> Buffer:
     shape, dtype = (x.shape, x.dtype) if hasattr(x, "dtype") else (x, np.float32)
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"cpu_call: shape {shape} has more than {MAX_ELEMENTS} elements.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,11 @@ import jax
 from fnn_kernels.compiler.lowering.rules.instructions import FEATURES, feature_for
 from fnn_kernels.compiler.runtime import codegen
 from fnn_kernels.cores import usable_cores
+
+# Handing work to another thread takes about as long as this many vector instructions.
+_STEP_INSTRUCTIONS = 20_000
+_STEPS_PER_CORE = 8  # Lets a core that started late, or was interrupted, hand work to the others.
+_SUMS_IN_FLIGHT = 8  # With fewer, each multiply-add waits for the one before.
 
 
 class Cpu(NamedTuple):
@@ -51,6 +57,33 @@ class Cpu(NamedTuple):
             eight_bits=best("uint8", "int8", "int16"),  # AVX2's 8-bit product saturates.
             features=features,
         )
+
+    def steps_for(self, instructions: float) -> int:
+        """The grid steps that so many vector instructions deserve."""
+        return max(1, min(int(instructions / _STEP_INSTRUCTIONS), _STEPS_PER_CORE * self.cores))
+
+    def panel_width(self, columns: int) -> int:
+        """The width of the register tile that covers a product's columns with the least waste."""
+
+        def cost(vectors: int) -> float:
+            # A narrower tile loads more for each product.
+            penalty = 1.2 if vectors == 1 else 1.0 if vectors == self.tile_vectors else 1.04
+            return math.ceil(columns / (vectors * self.lanes)) * vectors * penalty
+
+        return min(columns, min(range(1, len(self.tile_rows) + 1), key=cost) * self.lanes)
+
+    def tile_height(self, width: int, rows: int | None = None, spare: int = 0) -> int:
+        """Likewise its height, which leaves ``spare`` registers. Without ``rows``, the greatest."""
+        vectors = math.ceil(width / self.lanes)
+        mask = (width % self.lanes).bit_count() > 1  # Loading such a remainder takes a register.
+        most = min(self.tile_rows[vectors - 1], (self.registers - 1 - mask - spare) // vectors - 1)
+        if rows is None or rows <= most:
+            return rows or most
+
+        def cost(height: int) -> float:
+            return math.ceil(rows / height) * (max(height * vectors, _SUMS_IN_FLIGHT) + vectors / 2)
+
+        return min(range(most, 0, -1), key=cost)
 
 
 TILE_SETS = {

@@ -52,6 +52,27 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Inside ``shard_map`` too, a kernel sees plain local arrays, whatever the mesh."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), _standard_settings():
+        yield
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """The settings for building a kernel's IR."""
+    with _collector_paused(), tracing():
+        yield
+
+
+def label_of(function: Any) -> str:
+    """What a kernel is called in profiles and errors."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", "kernel").strip("_<>")
+
+
 class Buffer(NamedTuple):
     shape: Shape
     dtype: np.dtype
@@ -75,10 +96,14 @@ class Kernel:
     cpu: Cpu
 
     @property
+    def label(self) -> str:
+        return label_of(self.function)
+
+    @property
     def given(self) -> list[Buffer]:
         return [buffer for buffer in self.inputs if buffer is not None]
 
-    def as_pallas_call(self, *, interpret: bool) -> Callable[..., Any]:
+    def as_pallas_call(self, *, interpret: bool, **specs: Any) -> Callable[..., Any]:
         def with_absent_refs(*refs: Any) -> None:
             remaining = iter(refs)
             inputs = [buffer and next(remaining) for buffer in self.inputs]
@@ -93,6 +118,7 @@ class Kernel:
             scratch_shapes=[pl.MemorySpace.ANY(*buffer) for buffer in self.scratch],
             input_output_aliases=dict(self.aliases),
             interpret=interpret,
+            **specs,
         )
 
         def run(*arrays: Any) -> Any:
@@ -101,17 +127,19 @@ class Kernel:
 
         return run
 
+    def traced(self, **specs: Any) -> dict[str, Any]:
+        """The parameters of the kernel's ``pallas_call`` equation."""
+        types = [jax.ShapeDtypeStruct(*buffer) for buffer in self.given]
+        with building():
+            traced = jax.make_jaxpr(self.as_pallas_call(interpret=False, **specs))(*types)
+        (call,) = (e for e in traced.eqns if e.primitive.name == "pallas_call")
+        return call.params
+
     @functools.cached_property
-    @_collector_paused()
     def step_ir(self) -> str:
         """The IR of ``kernel(step, *refs)``."""
-        types = [jax.ShapeDtypeStruct(*buffer) for buffer in self.given]
-        # Inside shard_map a kernel sees plain local arrays, whatever the mesh.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            traced = jax.make_jaxpr(self.as_pallas_call(interpret=False))(*types)
-            (call,) = (e for e in traced.eqns if e.primitive.name == "pallas_call")
-            with _standard_settings():
-                return self._lower(call.params["jaxpr"])
+        with building():
+            return self._lower(self.traced()["jaxpr"])
 
     def _lower(self, jaxpr: Any) -> str:
         module = ir.Module()
@@ -144,13 +172,12 @@ class Program:
         levels: Outermost first, each level's size and which of the inputs it maps.
     """
 
-    kernel: Kernel = dataclasses.field(compare=False)
+    kernel: Any = dataclasses.field(compare=False)  # A Kernel or a TiledKernel.
     key: str
     levels: tuple[tuple[int, tuple[bool, ...]], ...] = ()
 
     def __repr__(self) -> str:
-        function = getattr(self.kernel.function, "func", self.kernel.function)
-        return getattr(function, "__name__", "kernel").strip("_<>")
+        return self.kernel.label
 
     @property
     def name(self) -> str:

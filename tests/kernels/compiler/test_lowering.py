@@ -142,7 +142,7 @@ def test_vmap_and_aliasing():
 
 @pytest.mark.parametrize(
     ("size", "function", "message"),
-    [(8, jnp.arcsin, "'asin' has no lowering rule"), (10**5, abs, r"shape \(100000,\) needs")],
+    [(8, jnp.arcsin, "'asin' has no lowering rule"), (10**5, jnp.sort, "'sort' has no")],
 )
 def test_an_error_points_at_the_line(size, function, message):
     def kernel(x_ref, y_ref):

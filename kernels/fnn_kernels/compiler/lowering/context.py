@@ -42,6 +42,12 @@ def rule(*primitives: str, on_bits: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
+def primitives_of(*modules: Any) -> list[str]:
+    """The primitives whose rules these modules register."""
+    names = [module.__name__ for module in modules]
+    return [primitive for primitive, function in _rules.items() if function.__module__ in names]
+
+
 class Context(Registers):
     """The state of lowering one kernel."""
 

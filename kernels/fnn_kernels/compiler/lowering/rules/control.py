@@ -21,7 +21,7 @@ def _call(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     return context.run(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], operands)
 
 
-class _Join:
+class Join:
     """Tiles that reach one block from several others."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape]) -> None:
@@ -61,7 +61,7 @@ def _cond(context: Context, equation: Equation, index: Tile, *operands: Any) -> 
     b, branches = context.builder, equation.params["branches"]
     blocks = [b.append_basic_block() for _ in branches]
     switch = b.switch(index.scalar, blocks[-1])
-    join = _Join(context, _result_shapes(equation))
+    join = Join(context, _result_shapes(equation))
     for case, (block, branch) in enumerate(zip(blocks, branches, strict=True)):
         switch.add_case(I32(case), block)
         b.position_at_end(block)
@@ -69,14 +69,14 @@ def _cond(context: Context, equation: Equation, index: Tile, *operands: Any) -> 
     return join.enter()
 
 
-def _loop(
+def loop(
     context: Context,
     first: Sequence[Tile],
     holds: Callable[[list[Tile]], Value],
     advance: Callable[[list[Tile]], list[Tile]],
 ) -> list[Tile]:
     b = context.builder
-    head = _Join(context, [x.shape for x in first])
+    head = Join(context, [x.shape for x in first])
     head.jump(first)
     carry = head.enter()
     body, after = b.append_basic_block(), b.append_basic_block()
@@ -92,7 +92,7 @@ def _while(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     params = equation.params
     split = params["cond_nconsts"]
     start = split + params["body_nconsts"]
-    return _loop(
+    return loop(
         context,
         operands[start:],
         lambda carry: context.run(params["cond_jaxpr"], [*operands[:split], *carry])[0].scalar,
@@ -118,7 +118,7 @@ def _scan(context: Context, equation: Equation, *operands: Any) -> list[Tile]:
     trips, rest = divmod(length, unroll)
     if trips <= 1:
         return run(operands[start:], length)
-    _, *carry = _loop(
+    _, *carry = loop(
         context,
         [scalar_tile(I32(0)), *operands[start:]],
         lambda carry: b.icmp_signed("!=", carry[0].scalar, I32(trips)),

@@ -17,7 +17,7 @@ from fnn_kernels.compiler.lowering.tiles import Shape, Tile, build, each, packs
 from fnn_kernels.compiler.runtime.builder import I32, I64, VOID, Value
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     """The part of a ref that an indexing expression selects."""
 
     pointer: Value
@@ -39,7 +39,7 @@ def _row_major(shape: Sequence[int]) -> list[tuple[int, int]]:
     return [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
 
 
-def _view(context: Context, equation: Equation, pointer: Value, indexers: Sequence[Any]) -> _View:
+def _view(context: Context, equation: Equation, pointer: Value, indexers: Sequence[Any]) -> View:
     b, ref = context.builder, equation.invars[0].aval
     if ref.dtype == bool:
         raise NotImplementedError("a ref cannot hold booleans; use int32")
@@ -64,10 +64,10 @@ def _view(context: Context, equation: Equation, pointer: Value, indexers: Sequen
             else:
                 fixed += int(index) * stride
         pointer, axes = b.at(pointer, fixed, element), kept
-    return _View(pointer, element, tuple(size for size, _ in axes), tuple(s for _, s in axes))
+    return View(pointer, element, tuple(size for size, _ in axes), tuple(s for _, s in axes))
 
 
-def _addresses(context: Context, view: _View, packed: bool) -> np.ndarray:
+def _addresses(context: Context, view: View, packed: bool) -> np.ndarray:
     shape, strides = view.shape, view.strides
     if packed:
         shape, strides = (
@@ -88,11 +88,11 @@ def _masked_load(context: Context, address: Value, mask: Value, other: Value) ->
     return context.builder.invoke(name, other.type, address, alignment, mask, other)
 
 
-def _load(context: Context, view: _View, packed: bool) -> Tile:
+def load(context: Context, view: View, packed: bool) -> Tile:
     b, lanes = context.builder, context.lanes
     addresses = _addresses(context, view, packed)
 
-    def load(index: Shape) -> Value:
+    def load_one(index: Shape) -> Value:
         if not packed:
             return b.load(addresses[index], typ=view.element, align=view.alignment)
         used = context.used_lanes(view.shape[-1], index[-1])
@@ -108,10 +108,10 @@ def _load(context: Context, view: _View, packed: bool) -> Tile:
             return part
         return context.shuffle(part, kind(None), [min(lane, used) for lane in range(lanes)])
 
-    return Tile(view.shape, build(addresses.shape, load), packed)
+    return Tile(view.shape, build(addresses.shape, load_one), packed)
 
 
-def _store(context: Context, view: _View, x: Tile) -> None:
+def store(context: Context, view: View, x: Tile) -> None:
     packed = view.contiguous
     values = context.spread(x, view.shape) if packed else context.scalars(x)
     for index, address in np.ndenumerate(_addresses(context, view, packed)):
@@ -128,15 +128,15 @@ def _store(context: Context, view: _View, x: Tile) -> None:
 @rule("get")
 def _get(context: Context, equation: Equation, ref: Value, *indices: Tile) -> Tile:
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
-    return _load(context, view, view.contiguous and equation.outvars[0] not in context.scalar_loads)
+    return load(context, view, view.contiguous and equation.outvars[0] not in context.scalar_loads)
 
 
 @rule("prefetch", on_bits=True)
 def _prefetch(context: Context, equation: Equation, loaded: Tile) -> None:
     b, for_reading, every_cache, data = context.builder, I32(0), I32(3), I32(1)
-    for load in loaded.registers.flat:
-        if isinstance(load, ir.LoadInstr):
-            b.invoke("llvm.prefetch.p0", VOID, *load.operands, for_reading, every_cache, data)
+    for register in loaded.registers.flat:
+        if isinstance(register, ir.LoadInstr):
+            b.invoke("llvm.prefetch.p0", VOID, *register.operands, for_reading, every_cache, data)
 
 
 @rule("swap")
@@ -147,8 +147,8 @@ def _swap(
         return None
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
     unused = equation.outvars[0] in context.unused
-    previous = None if unused else _load(context, view, view.contiguous)
-    _store(context, view, x)
+    previous = None if unused else load(context, view, view.contiguous)
+    store(context, view, x)
     return previous
 
 
@@ -159,11 +159,11 @@ def _add_update(
     view = _view(context, equation, ref, equation.params["tree"].unflatten(indices))
     terms = jax.ShapeDtypeStruct(view.shape, equation.invars[1].aval.dtype), equation.invars[1].aval
     add = jax.make_jaxpr(operator.add)(*terms)
-    _store(context, view, *context.run(add, [_load(context, view, view.contiguous), x]))
+    store(context, view, *context.run(add, [load(context, view, view.contiguous), x]))
     return []
 
 
-def _lane_groups(context: Context, view: _View, x: Tile) -> np.ndarray:
+def _lane_groups(context: Context, view: View, x: Tile) -> np.ndarray:
     """The vectors of ``x`` for a masked access. A strided view takes one lane at a time."""
     if view.contiguous:
         return context.spread(x, view.shape)
@@ -171,7 +171,7 @@ def _lane_groups(context: Context, view: _View, x: Tile) -> np.ndarray:
     return each(lambda scalar: context.vector_of([scalar]), scalars)
 
 
-def _masks(context: Context, view: _View, mask: Tile) -> np.ndarray:
+def _masks(context: Context, view: View, mask: Tile) -> np.ndarray:
     groups = _lane_groups(context, view, mask)
 
     def trimmed(index: Shape) -> Value:
@@ -181,7 +181,7 @@ def _masks(context: Context, view: _View, mask: Tile) -> np.ndarray:
     return build(groups.shape, trimmed)
 
 
-def _load_where(context: Context, view: _View, mask: Tile, other: Tile | None) -> Tile:
+def load_where(context: Context, view: View, mask: Tile, other: Tile | None) -> Tile:
     addresses = _addresses(context, view, view.contiguous)
     if other is None:
         others = build(addresses.shape, lambda _: context.vector_of([view.element(None)]))
@@ -198,27 +198,30 @@ def _load_where(context: Context, view: _View, mask: Tile, other: Tile | None) -
     return Tile(view.shape, vectors, view.contiguous)
 
 
-@rule("masked_load")
-def _get_where(context: Context, equation: Equation, *operands: Any) -> Tile:
-    ref, indexers, mask, other = equation.params["args_tree"].unflatten(operands)
-    view = _view(context, equation, ref, indexers)
-    if mask is None:
-        return _load(context, view, view.contiguous)
-    return _load_where(context, view, mask, other)
-
-
-@rule("masked_swap")
-def _swap_where(context: Context, equation: Equation, *operands: Any) -> Tile | None:
-    ref, indexers, x, mask = equation.params["args_tree"].unflatten(operands)
-    view = _view(context, equation, ref, indexers)
-    if equation.outvars[0] not in context.unused:
-        raise NotImplementedError("a masked store cannot return the previous value")
-    if mask is None:
-        _store(context, view, x)
-        return None
+def store_where(context: Context, view: View, x: Tile, mask: Tile) -> None:
     values, masks = _lane_groups(context, view, x), _masks(context, view, mask)
     for index, address in np.ndenumerate(_addresses(context, view, view.contiguous)):
         value: Value = values[index]
         name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
         context.builder.invoke(name, VOID, value, address, I32(view.alignment), masks[index])
-    return None
+
+
+@rule("masked_load")
+def _get_where(context: Context, equation: Equation, *operands: Any) -> Tile:
+    ref, indexers, mask, other = equation.params["args_tree"].unflatten(operands)
+    view = _view(context, equation, ref, indexers)
+    if mask is None:
+        return load(context, view, view.contiguous)
+    return load_where(context, view, mask, other)
+
+
+@rule("masked_swap")
+def _swap_where(context: Context, equation: Equation, *operands: Any) -> None:
+    ref, indexers, x, mask = equation.params["args_tree"].unflatten(operands)
+    view = _view(context, equation, ref, indexers)
+    if equation.outvars[0] not in context.unused:
+        raise NotImplementedError("a masked store cannot return the previous value")
+    if mask is None:
+        store(context, view, x)
+    else:
+        store_where(context, view, x, mask)
