@@ -16,18 +16,22 @@ Command = Callable[[Namespace], None]
 def train(options: Namespace) -> None:
     """Train a model from a config."""
     from functional_nn import training
-    from functional_nn.cli._cluster import joined
+    from functional_nn.cli._cluster import Cluster, joined
     from functional_nn.cli._programs import kept_programs
 
     config, overrides = options.config or "digits_cnn", options.overrides
     if "=" in config and not config.endswith(".toml"):
         config, overrides = "digits_cnn", [config, *overrides]
+    cluster = Cluster(
+        options.coordinator, options.num_processes, options.process_id, options.listen
+    )
+    if is_one_of_several := options.distributed or any(each is not None for each in cluster):
+        cluster = cluster.numbered()
     if threads := training.read_config(config, overrides).threads:
-        limit_cores(threads, options.process_id)
-    cluster = (options.coordinator, options.num_processes, options.process_id, options.listen)
+        limit_cores(threads, cluster.process)
     with ExitStack() as stack:
-        if options.distributed or any(setting is not None for setting in cluster):
-            stack.enter_context(joined(*cluster))
+        if is_one_of_several:
+            stack.enter_context(joined(cluster))
         else:
             stack.enter_context(kept_programs(config))
         training.train(config, overrides, out=options.out, resume=options.resume)

@@ -9,6 +9,8 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
+from fnn_kernels.cores import usable_cores
+
 # From glibc's malloc.h and mman.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MADV_HUGEPAGE = 14
@@ -19,6 +21,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 def tune_process() -> None:
     """Everything that the command line sets for speed."""
     tune_allocator()
+    plan_for_quota()
     # Importing and tracing make many objects and little garbage, and exiting needs no collection.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
@@ -43,6 +46,18 @@ def tune_allocator() -> None:
         page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
         libc.madvise(page, ctypes.c_size_t(_HUGE_PAGE_BYTES), _MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+def plan_for_quota() -> None:
+    """Sizes XLA's, Arrow's and NumPy's thread pools for a container's quota, before they start.
+
+    Each counts the host's cores. So many threads would use up the quota at once, and then all wait.
+    """
+    if hasattr(os, "sched_getaffinity") and (cores := usable_cores()) < len(
+        os.sched_getaffinity(0)
+    ):
+        for name in ("PJRT_NPROC", "OMP_NUM_THREADS"):
+            os.environ.setdefault(name, str(cores))
 
 
 def limit_cores(count: int, process: int | None = None) -> None:

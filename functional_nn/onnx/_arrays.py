@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from functional_nn.onnx._elementwise import Rule, apply
-from functional_nn.onnx._graph import Graph
+from functional_nn.onnx._graph import Graph, Tensor
 
 _BEFORE_THE_START = np.iinfo(np.int64).min
 
@@ -46,7 +46,7 @@ def _rev(graph: Graph, x: Any, *, out: Any, dimensions: Any) -> Any:
 def _split(graph: Graph, x: Any, *, out: Any, axis: int, sizes: Any = None) -> Any:
     sizes = sizes or [1] * len(out)
     shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
-    types = [type(x)("", shape, x.dtype) for shape in shapes]
+    types = [Tensor("", shape, x.dtype) for shape in shapes]
     parts = graph.nodes("Split", [x, graph.sizes(sizes)], types, axis=axis)
     return [graph.reshape(part, each.shape) for part, each in zip(parts, out, strict=True)]
 

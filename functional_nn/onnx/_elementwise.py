@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from functional_nn.onnx._graph import Graph
+from functional_nn.onnx._graph import Graph, Tensor
 
 # Takes the graph and the operands, and the primitive's parameters as keywords.
 Rule = Callable[..., Any]
@@ -26,11 +26,42 @@ def apply(op: str, graph: Graph, *operands: Any, dtype: Any = None, **how: Any) 
     """A node that broadcasts its operands. A Python number takes the dtype of the others."""
     like = next(each for each in reversed(operands) if hasattr(each, "dtype"))
     arrays = [x if hasattr(x, "dtype") else np.array(x, like.dtype) for x in operands]
-    # Runtimes fuse a product with a scalar, but not with an array that has one element.
     shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
-    if any(not isinstance(x, np.ndarray) and x.ndim == len(shape) for x in arrays):
-        arrays = [_without_leading_ones(x) if isinstance(x, np.ndarray) else x for x in arrays]
+    if any(isinstance(x, Tensor) and x.ndim == len(shape) for x in arrays):
+        # Runtimes fuse a scalar or a vector into a product, but not a matrix of one row.
+        arrays = [x if isinstance(x, Tensor) else _without_leading_ones(x) for x in arrays]
+    # Runtimes fold what follows a convolution into it, unless its axes have been moved between.
+    if sources := _before_transposing(arrays, len(shape)):
+        order = next(x.order for x in arrays if isinstance(x, Tensor))
+        return graph.transpose(apply(op, graph, *sources, dtype=dtype, **how), order)
+    if sources := _before_reshaping(arrays, shape):
+        return graph.reshape(apply(op, graph, *sources, dtype=dtype, **how), shape)
     return graph.node(op, *arrays, shape=shape, dtype=dtype or like.dtype, **how)
+
+
+def _before_transposing(arrays: list[Any], rank: int) -> list[Any] | None:
+    """The operands in the layout that they all came from, if there is one."""
+    orders = {x.order for x in arrays if isinstance(x, Tensor)}
+    if len(orders) != 1 or not rank or len(order := orders.pop()) != rank:
+        return None
+    back = np.argsort(order)
+    return [
+        x.source if isinstance(x, Tensor) else np.array(x, ndmin=rank).transpose(back)
+        for x in arrays
+    ]
+
+
+def _before_reshaping(arrays: list[Any], shape: tuple[Any, ...]) -> list[Any] | None:
+    """The operands as they were before their leading axes were joined, if that changes nothing."""
+    tensors = [x for x in arrays if isinstance(x, Tensor)]
+    earlier = {
+        x.source.shape if x.source and not x.order and x.shape == shape else () for x in tensors
+    }
+    if len(earlier) != 1 or not shape or earlier.pop()[-1:] != shape[-1:]:
+        return None
+    if any(x.ndim > 1 for x in arrays if not isinstance(x, Tensor)):
+        return None
+    return [x.source if isinstance(x, Tensor) else x for x in arrays]
 
 
 def _without_leading_ones(array: np.ndarray) -> np.ndarray:

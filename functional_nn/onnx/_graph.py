@@ -3,7 +3,7 @@
 import ast
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,11 +18,18 @@ _ARITHMETIC |= {"mod": "Mod", "max": "Max", "min": "Min"}
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value of the graph. Wherever one is taken, a NumPy array may stand as a constant."""
+    """A value of the graph. Wherever one is taken, a NumPy array may stand as a constant.
+
+    Attributes:
+        source: The tensor that this one is a reshape or a transpose of, if it is one.
+        order: For a transpose, the axes of ``source`` in their new order.
+    """
 
     name: str
     shape: tuple[Any, ...]
     dtype: np.dtype
+    source: "Tensor | None" = None
+    order: tuple[int, ...] = ()
 
     @property
     def ndim(self) -> int:
@@ -97,13 +104,18 @@ class Graph:
             return x.transpose(order)
         if list(order) == sorted(order):
             return x
-        return self.node("Transpose", x, shape=[x.shape[axis] for axis in order], perm=list(order))
+        if x.order:
+            return self.transpose(x.source, [x.order[axis] for axis in order])
+        y = self.node("Transpose", x, shape=[x.shape[axis] for axis in order], perm=list(order))
+        return replace(y, source=x, order=tuple(order))
 
     def reshape(self, x: Any, shape: Sequence[Any]) -> Any:
         if tuple(shape) == x.shape:
             return x
         if isinstance(x, np.ndarray):
             return x.reshape(shape)
+        if x.source and not x.order:
+            return self.reshape(x.source, shape)
         # A 0 copies the input's size, and one -1 is worked out: neither needs arithmetic.
         sizes = [
             0 if _is_symbolic(size) and x.shape[axis : axis + 1] == (size,) else size
@@ -111,7 +123,7 @@ class Graph:
         ]
         if sum(map(_is_symbolic, sizes)) == 1 and 0 not in sizes:
             sizes = [-1 if _is_symbolic(size) else size for size in sizes]
-        return self.node("Reshape", x, self.sizes(sizes), shape=shape)
+        return replace(self.node("Reshape", x, self.sizes(sizes), shape=shape), source=x)
 
     def expand(self, x: Any, shape: Sequence[Any]) -> Any:
         """``x`` broadcast to ``shape``."""

@@ -50,7 +50,10 @@ def stand_in(name: str, *args: Any, **options: Any) -> Any:
 
 def _nodes(op: str, operands: Any, shapes: Any, **attributes: Any) -> list[Array]:
     types = tuple(jax.core.ShapedArray(shape, operands[0].dtype) for shape in shapes)
-    return node_p.bind(*operands, op=op, types=types, attributes=tuple(attributes.items()))
+    given, present = jax.tree.flatten(list(operands))
+    return node_p.bind(
+        *given, op=op, present=present, types=types, attributes=tuple(attributes.items())
+    )
 
 
 def _node(op: str, x: Array, *others: Array, **attributes: Any) -> Array:
@@ -162,7 +165,7 @@ def _recurrent(
     biases = [by_gate(jnp.pad(each, (width - len(each), 0))) for each in biases]
     parts = jax.tree.leaves(state) or [jnp.zeros(hidden)] * (1 + (op == "LSTM"))
     operands = [x.swapaxes(0, 1), by_gate(input_kernel), by_gate(hidden_kernel)]
-    operands += [jnp.concatenate(biases, axis=1), jnp.full(batch, time, jnp.int32)]
+    operands += [jnp.concatenate(biases, axis=1), None]
     operands += [jnp.broadcast_to(part, (1, batch, hidden)) for part in parts]
     how: dict[str, Any] = {"linear_before_reset": 1} if op == "GRU" else {}
     how |= {"hidden_size": hidden, "direction": "reverse" if reverse else "forward"}

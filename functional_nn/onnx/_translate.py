@@ -65,7 +65,9 @@ def _equation(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> Any:
         return rule(graph, *operands, **how)
     operands = [graph.expand(x, each.shape) for x, each in zip(operands, inputs, strict=True)]
     if equation.primitive is node_p:
-        return graph.nodes(how["op"], operands, types, **dict(how["attributes"]))
+        return graph.nodes(
+            how["op"], how["present"].unflatten(operands), types, **dict(how["attributes"])
+        )
     is_static = all(isinstance(size, int) for each in inputs + types for size in each.shape)
     if is_constant and operands and is_static and name != "scan":
         return _fold(equation, operands)

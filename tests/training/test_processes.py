@@ -14,10 +14,13 @@ from safetensors.numpy import load_file
 
 from functional_nn import training
 from functional_nn.cli import main
+from functional_nn.cli._cluster import Cluster, _addresses
+from functional_nn.cli._process import plan_for_quota
 from tests.support import generated
 
 ROOT = Path(__file__).parents[2]
 EPOCHS = 12
+OPEN_MPI_5 = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_VERSION": "5.0.7", "PRTE_LAUNCHED": "1"}
 SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
 
 
@@ -39,8 +42,10 @@ def start_pair():
         with socket.create_server(("127.0.0.1", 0)) as server:
             address = f"127.0.0.1:{server.getsockname()[1]}"
         for number in "01":
-            numbers = ["--distributed"] if slurm else ["--num-processes", 2, "--process-id", number]
-            variables = SLURM | {"SLURM_PROCID": number, "SLURM_LOCALID": number} if slurm else {}
+            numbers = {"SLURM_PROCID": number, "SLURM_LOCALID": number}
+            variables = SLURM | numbers if slurm else OPEN_MPI_5 | {"OMPI_COMM_WORLD_RANK": number}
+            numbers = [] if slurm or number == "0" else ["--num-processes", 2, "--process-id", 1]
+            numbers = numbers or ["--distributed"]
             started.append(start(*arguments, "--coordinator", address, *numbers, **variables))
         return started[-2:]
 
@@ -140,6 +145,26 @@ def test_no_address_to_listen_on_is_ever_guessed(monkeypatch, capsys):
     monkeypatch.setattr("jax.distributed.initialize", None)
     assert main(["train", "--distributed"]) == 1
     assert "need --coordinator HOST:PORT" in capsys.readouterr().err
+
+
+def test_a_name_that_only_this_machine_can_reach_is_refused_or_replaced(monkeypatch):
+    found = [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", ("127.0.1.1", 1))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    cluster = Cluster("node0:7000", 2, 0, None)
+    with pytest.raises(ValueError, match=r"node0 means 127\.0\.1\.1, which other machines"):
+        _addresses(cluster)
+    assert _addresses(cluster._replace(listen="127.0.0.9")) == ("127.0.0.9:7000", "127.0.0.9")
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "2")
+    assert _addresses(cluster)[0] == "node0:7000"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Quotas are Linux's.")
+def test_thread_pools_are_sized_for_a_quota(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr("fnn_kernels.cores._quotas", lambda: [3])
+    plan_for_quota()
+    assert os.environ == {"PJRT_NPROC": "3", "OMP_NUM_THREADS": "3"}
 
 
 def test_help_does_not_import_jax():
