@@ -33,6 +33,7 @@ from functional_nn.training.tasks.finetuning._network import (
 )
 from functional_nn.training.tasks.heads._head import Judged
 from functional_nn.training.tasks.heads._supervised import AnyHead, Supervised
+from functional_nn.training.tasks.sequences._sequences import any_length
 
 _TEXTS_A_CALL = 4096  # The tokeniser's results are large until they are arrays.
 _PREDICTED_TOKENS = 2048
@@ -102,8 +103,7 @@ class TextTask(Supervised, frozen=True, tag="texts"):
         return self.head.exported(model(*inputs))
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-        (length,) = jax.export.symbolic_shape("length", scope=getattr(batch, "scope", None))
-        return (jax.ShapeDtypeStruct((batch, length), jnp.int32),) * 3
+        return (any_length(batch, "time"),) * 3
 
     def export_notes(self) -> dict[str, Any]:
         return {"max_length": self._tokenizer.truncation["max_length"]} | self.head.export_notes()
