@@ -104,15 +104,19 @@ class MultiHeadAttention(nnx.Module):
         causal: bool = False,
         segments: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        residual: Array | None = None,
+        dropout: Dropout | None = None,
     ) -> Array:
         """Attend from ``x``, ``[batch, queries, features]``, to ``context``, or else to itself.
 
         ``bias``, ``mask``, ``causal`` and ``segments`` are those of the operator. ``positions``
-        are the rotary positions of ``x``; those of a ``context`` count from 0.
+        are the rotary positions of ``x``; those of a ``context`` count from 0. The output
+        goes through ``dropout`` and is added to ``residual`` inside the last product.
         """
         source = self.project(x, positions) if context is None else self.project(context)
+        rules: dict[str, Any] = {"bias": bias, "mask": mask, "causal": causal, "segments": segments}
         return self.attend(
-            x, source, bias=bias, mask=mask, causal=causal, segments=segments, positions=positions
+            x, source, **rules, positions=positions, residual=residual, dropout=dropout
         )
 
     def project(self, context: Array, positions: ArrayLike | None = None) -> KeysAndValues:
@@ -130,10 +134,12 @@ class MultiHeadAttention(nnx.Module):
         causal: bool = False,
         segments: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        residual: Array | None = None,
+        dropout: Dropout | None = None,
     ) -> Array:
         """Attend from ``x`` to keys and values that ``project`` has made."""
         rules = {"mask": mask, "causal": causal, "window": self.window, "segments": segments}
-        return self._attend(x, source, positions, bias=bias, **rules)
+        return self._attend(x, source, positions, residual, dropout, bias=bias, **rules)
 
     def empty_cache(self, batch: int, max_length: int) -> KeysAndValues:
         """Room for the keys and values of ``max_length`` steps."""
@@ -167,7 +173,13 @@ class MultiHeadAttention(nnx.Module):
         return nan_unless(in_range(position, room - steps + 1), y), cache
 
     def _attend(
-        self, x: Array, source: KeysAndValues, positions: ArrayLike | None, **options: Any
+        self,
+        x: Array,
+        source: KeysAndValues,
+        positions: ArrayLike | None,
+        residual: Array | None = None,
+        dropout: Dropout | None = None,
+        **options: Any,
     ) -> Array:
         active = self.dropout.active
         y = ops.dot_product_attention(
@@ -178,7 +190,8 @@ class MultiHeadAttention(nnx.Module):
             precision=self.precision,
             **options,
         )
-        return self.out(y.reshape(*y.shape[:2], self.heads * self.depth))
+        y = y.reshape(*y.shape[:2], self.heads * self.depth)
+        return self.out(y, residual=residual, dropout=dropout)
 
     def _placed(self, x: Array, positions: ArrayLike | None) -> Array:
         return x if self.rotary_base is None else ops.rotary(x, positions, base=self.rotary_base)

@@ -1,6 +1,7 @@
 """The Transformer block that the translator, the decoder and the pretrained encoders share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -90,40 +91,45 @@ class TransformerBlock(nnx.Module):
 
         The first cache is ``block.attention.empty_cache(batch, max_length)``.
         """
-        y, cache = self.attention.step(self.enter(x, self.attention_norm), cache, position)
-        return self.feed_forward(self.leave(x, y, self.attention_norm, self.attention_scale)), cache
+        y, cache = self.attention.step(self._enter(x, self.attention_norm), cache, position)
+        total = self._sum(x, y, self.attention_scale)
+        return self.feed_forward(self._leave(total, self.attention_norm)), cache
 
     def first_token(self, x: Array) -> Array:
         """``block(x)[:, :1]``, without the work for the other tokens."""
-        entered = self.enter(x, self.attention_norm)
-        y = self.attention(entered[:, :1], entered)
-        return self.feed_forward(self.leave(x[:, :1], y, self.attention_norm, self.attention_scale))
+        attention = partial(self.attention, context=self._enter(x, self.attention_norm))
+        first = self._branch(x[:, :1], attention, self.attention_norm, self.attention_scale)
+        return self.feed_forward(first)
 
     def attend(self, x: Array, **options: Any) -> Array:
         """The self-attention branch."""
-        y = self.attention(self.enter(x, self.attention_norm), **options)
-        return self.leave(x, y, self.attention_norm, self.attention_scale)
+        attention = partial(self.attention, **options)
+        return self._branch(x, attention, self.attention_norm, self.attention_scale)
 
     def read(self, x: Array, source: Any, mask: Array) -> Array:
         """The branch that attends to ``source = block.source_attention.project(memory)``."""
-        y = self.source_attention.attend(self.enter(x, self.source_norm), source, mask=mask)
-        return self.leave(x, y, self.source_norm)
+        attention = partial(self.source_attention.attend, source=source, mask=mask)
+        return self._branch(x, attention, self.source_norm)
 
     def feed_forward(self, x: Array) -> Array:
         """The feed-forward branch."""
-        entered = self.enter(x, self.feed_forward_norm)
-        parts = entered, self.widen, self.narrow, self.gate
-        if self.feed_forward_scale is not None:
-            y = feed_forward(*parts)
-            return self.leave(x, y, self.feed_forward_norm, self.feed_forward_scale)
-        total = feed_forward(*parts, residual=x, dropout=self.dropout)
-        return total if self.norm_first else self.feed_forward_norm(total)
+        network = partial(feed_forward, widen=self.widen, narrow=self.narrow, gate=self.gate)
+        return self._branch(x, network, self.feed_forward_norm, self.feed_forward_scale)
 
-    def enter(self, x: Array, norm: Any) -> Array:
-        """What a branch takes in."""
+    def _branch(
+        self, x: Array, layer: Callable[..., Array], norm: Any, scale: nnx.Param | None = None
+    ) -> Array:
+        """``x + dropout(scale * layer(x))``, normalised. The last product takes in what it can."""
+        entered = self._enter(x, norm)
+        if scale is None:
+            return self._leave(layer(entered, residual=x, dropout=self.dropout), norm)
+        return self._leave(self._sum(x, layer(entered), scale), norm)
+
+    def _sum(self, x: Array, y: Array, scale: nnx.Param | None) -> Array:
+        return x + self.dropout(y if scale is None else y * scale[...][None, None])
+
+    def _enter(self, x: Array, norm: Any) -> Array:
         return norm(x) if self.norm_first else x
 
-    def leave(self, x: Array, y: Array, norm: Any, scale: nnx.Param | None = None) -> Array:
-        """Adds a branch's output ``y`` to its input ``x``."""
-        total = x + self.dropout(y if scale is None else y * scale[...][None, None])
+    def _leave(self, total: Array, norm: Any) -> Array:
         return total if self.norm_first else norm(total)
