@@ -16,7 +16,8 @@ import numpy as np
 import optax
 import torch
 
-from benchmarks.operators.features import FEATURES, PARAMETERS, Feature, Problem
+from benchmarks.operators.problem import Problem
+from benchmarks.operators.sizes import FEATURES, PARAMETERS, Feature
 from benchmarks.timing import race, relative_error
 from functional_nn import optimizers
 
@@ -181,7 +182,7 @@ def feature_rows(name: str, feature: Feature) -> Iterator[Row]:
         lacks_weights = interface in ("vmap weights", "vmap(grad)") and not sample.weights
         mixes_examples = interface == "vmap inputs" and name == "batch_norm"
         if not (lacks_layer or lacks_weights or mixes_examples):
-            size = " x ".join(map(str, sizes)).replace(" x True", ", causal")
+            size = " x ".join(map(str, sizes))
             prepare = partial(operator, name, partial(build, *sizes), interface)
             yield Row(f"{name} | {size} | {interface}", group, prepare)
 
@@ -205,7 +206,15 @@ def print_summary(speedups: dict[Row, list[float]]) -> None:
         ("Interface", lambda row: row.group),
         ("Feature", lambda row: row.label.split()[0]),
     ):
-        print_header(title, "Rows", "Over JAX", "Least", "Over PyTorch", "Least")
+        print_header(
+            title,
+            "Rows",
+            *(
+                f"Over {peer}, {which}"
+                for peer in ("JAX", "PyTorch")
+                for which in ("median", "worst")
+            ),
+        )
         for group in dict.fromkeys(map(key, speedups)):
             ratios = np.array([each for row, each in speedups.items() if key(row) == group])
             cells = (f"{summary(peer):.2f}" for peer in ratios.T for summary in (np.median, min))

@@ -45,7 +45,7 @@ def _elementwise(add: Any, n: int, uniform: Any, integers: Any) -> None:
         (jnp, "negative absolute square sqrt exp expm1 log log1p sin cos asin acos", [x]),
         (jnp, "ceil floor round tanh", [x]),
         (special, "erf erfc erfinv", [x]),
-        (nn, "relu sigmoid silu hard_swish", [x]),
+        (nn, "relu relu6 leaky_relu elu softplus sigmoid silu hard_swish", [x]),
         (jnp, "add subtract multiply divide floor_divide fmod power maximum minimum", [x, y]),
         (jnp, "less less_equal equal logaddexp atan2", [x, y]),
         (jnp, "logical_and logical_or logical_xor", [x > 0.5, y > 0.5]),
@@ -179,6 +179,11 @@ def recurrence(gates: int) -> Any:
     return run
 
 
+def rotate(library: Any, cosines: Any, sines: Any, x: Any) -> Any:
+    left, right = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+    return library.concatenate([left * cosines - right * sines, right * cosines + left * sines], -1)
+
+
 def _networks(add: Any, n: int, uniform: Any, integers: Any) -> None:
     x, y, row, labels, key = (
         uniform(n, n),
@@ -212,6 +217,14 @@ def _networks(add: Any, n: int, uniform: Any, integers: Any) -> None:
         x,
         y,
     )
+    add(ops.sigmoid_cross_entropy, lambda x, t: (nn.softplus(x) - t * x).mean(-1), x, y)
+    add(
+        ops.dense_cross_entropy,
+        lambda x, w, labels: (nn.logsumexp(z := x @ w, 1) + nll(z, labels)).mean(),
+        *(x[:, : n // 8], y[: n // 8], labels),
+    )
+    add(ops.feed_forward, lambda x, a, b: nn.relu(x @ a) @ b, *half, half[1])
+    add(ops.rms_norm, lambda x, w: x * lax.rsqrt((x * x).mean(1, keepdims=True) + 1e-6) * w, x, row)
     add(ops.stdnorm, partial(nn.standardize, epsilon=0), x)
     add(ops.layer_norm, lambda x, scale, bias: nn.standardize(x) * scale + bias, x, row, row)
     add(
@@ -230,10 +243,13 @@ def _networks(add: Any, n: int, uniform: Any, integers: Any) -> None:
     centred = partial(jax.random.uniform, shape=(n, n), minval=-0.5, maxval=0.5)
     add(ops.random_uniform, centred, key, shape=(n, n))
 
-    batch, time, depth = n // 32 + 1, n // 16 + 1, n // 8
+    batch, time, depth = n // 32 + 1, n // 16 + 1, max(n // 8, 4)
     words = uniform(batch, time, depth)
     heads = [uniform(batch, time, 2, depth // 2) for _ in range(3)]
     add(ops.dot_product_attention, nn.dot_product_attention, *heads)
+    angles = np.arange(time)[:, None, None] * 1e4 ** (-np.arange(0, depth // 2, 2) / (depth // 2))
+    tables = jnp.array([np.cos(angles), np.sin(angles)])
+    add(ops.rotary, partial(rotate, jnp, *tables), uniform(batch, time, 4, depth // 2))
     add(
         ops.additive_attention,
         lambda context, state, weights: jnp.tanh(context + state[:, None]) @ weights,
@@ -252,8 +268,10 @@ def _networks(add: Any, n: int, uniform: Any, integers: Any) -> None:
 def _images(add: Any, n: int, uniform: Any, integers: Any) -> None:
     batch, side, channels = n // 128 + 1, n // 32 + 4, n // 32 + 4
     image, line = uniform(batch, side, side, channels), uniform(batch, side * side, channels)
-    for rank, x, layout in ((1, line, "NWC WIO NWC"), (2, image, "NHWC HWIO NHWC")):
-        kernel, numbers = uniform(*[3] * rank, channels, channels), tuple(layout.split())
+    volume = uniform(batch, *[n // 128 + 4] * 3, channels)
+    for rank, x in enumerate((line, image, volume), 1):
+        kernel, space = uniform(*[3] * rank, channels, channels), "DHW"[-rank:]
+        numbers = f"N{space}C", f"{space}IO", f"N{space}C"
         window = (1, *[2] * rank, 1)
         options = {"padding": "SAME", "dimension_numbers": numbers}
         convolve = partial(lax.conv_general_dilated, window_strides=[1] * rank, **options)
@@ -263,6 +281,19 @@ def _images(add: Any, n: int, uniform: Any, integers: Any) -> None:
         pool = partial(_pool, window=window)
         add(getattr(ops, f"max_pool{rank}d"), partial(pool, lax.max, -np.inf, 1), x, window=2)
         add(getattr(ops, f"avg_pool{rank}d"), partial(pool, lax.add, 0.0, 2**rank), x, window=2)
+    doubled = batch, 2 * side, 2 * side, channels
+    add(
+        ops.resize,
+        partial(jax.image.resize, shape=doubled, method="linear"),
+        image,
+        size=doubled[1:3],
+    )
+    add(
+        ops.group_norm,
+        lambda x: nn.standardize(x.reshape(batch, -1, 2, channels // 2), (1, 3)).reshape(x.shape),
+        image,
+        groups=2,
+    )
     add(ops.global_avg_pool, lambda x: x.mean((1, 2)), image)
 
     def masked_max(x: Any, mask: Any) -> Any:
