@@ -42,6 +42,9 @@ def errors(op, sample, rng, dtype, precision):
     """The error of each result and gradient, and the names of the kernels that ran."""
     operands = dict(enumerate(sample.operands(rng)))
     values = {i: x.astype(dtype) for i, x in operands.items() if is_float(x)}
+    if rng.random() < 0.25:  # Like real images and padded text, with whole regions of zeros.
+        first = values[min(values)].ravel()
+        first[rng.integers(first.size // 2 + 1) :][: first.size // 2] = 0
     fixed = {i: x for i, x in operands.items() if i not in values}
 
     def call(fixed, values):
