@@ -91,7 +91,8 @@ def activation(name: str, *shape: int) -> Problem:
         forms = ours, plain, partial(functional.gelu, approximate="tanh" if tanh else "none")
     else:
         forms = tuple(getattr(library, name) for library in (ops, nn, functional))
-    return Problem(*forms, [normal(*shape, scale=2)], [])
+    x = normal(*shape, scale=2)
+    return Problem(*forms, [np.where(x == 0, 1, x)], [])  # The libraries differ at a corner.
 
 
 def feed_forward(rows: int, width: int, inner: int) -> Problem:

@@ -91,6 +91,11 @@ def sigmoid_cross_entropy(s):
     return ops.sigmoid_cross_entropy, sample
 
 
+def activation(s):
+    op = s.pick(ops.elu, ops.softplus, ops.silu, ops.gelu)
+    return op, Sample(normal(s.count(900), s.width(), scale=3))
+
+
 def row_norm(s):
     shape = s.count(200), s.width(20, least=4)
     x, weights = normal(*shape), normal(shape[1])
@@ -221,6 +226,6 @@ FAMILIES = {
         *(dense, softmax, attention, depthwise, row_norm, embedding, pooling, adam),
         *(convolution, cross_entropy, recurrent, batch_norm, gemm, dropout, winograd, rotary),
         *(feed_forward, group_norm, reduction, additive_attention, global_pooling, resize),
-        sigmoid_cross_entropy,
+        *(sigmoid_cross_entropy, activation),
     )
 }

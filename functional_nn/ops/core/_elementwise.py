@@ -63,7 +63,9 @@ def promote_alike(op: str, arrays: Sequence[ArrayLike]) -> list[Array]:
     return parts
 
 
-def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula], Formula]:
+def elementwise(
+    rule: Rule | None, dtypes: Dtypes = FLOATS, *, widen: bool = True
+) -> Callable[[Formula], Formula]:
     """Gives a formula its checks, promotion, broadcasting and gradient rule.
 
     Half precision is computed in float32 and rounded once. The formula's parameters that have
@@ -74,7 +76,9 @@ def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula
             the result, it names; only those are saved. Returns each operand's cotangent, before
             summing over broadcast axes. ``None`` if the result is never floating-point.
         dtypes: What the operands' common dtype may be.
+        widen: False if the formula and the rule see to half precision themselves.
     """
+    prepare = wide if widen else jnp.asarray
 
     def decorate(formula: Formula) -> Formula:
         op, signature = formula.__name__, inspect.signature(formula)
@@ -82,12 +86,12 @@ def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula
         count = sum(each.default is each.empty for each in signature.parameters.values())
 
         def value(options: tuple[Any, ...], *operands: Array) -> Array:
-            out = formula(*map(wide, operands), *options)
+            out = formula(*map(prepare, operands), *options)
             narrowed = has_tangent(out) and out.dtype != operands[0].dtype
             return out.astype(operands[0].dtype) if narrowed else out
 
         value.__name__ = value.__qualname__ = op
-        core = value if rule is None else _with_rule(value, rule, names)
+        core = value if rule is None else _with_rule(value, rule, names, prepare)
 
         @functools.wraps(formula)
         def operator(*args: Any, **kwargs: Any) -> Array:
@@ -105,7 +109,7 @@ def elementwise(rule: Rule | None, dtypes: Dtypes = FLOATS) -> Callable[[Formula
     return decorate
 
 
-def _with_rule(value: Formula, rule: Rule, parameters: list[str]) -> Formula:
+def _with_rule(value: Formula, rule: Rule, parameters: list[str], prepare: Formula) -> Formula:
     core = differentiable(value, static=(0,))
     _, *needed = inspect.signature(rule).parameters
 
@@ -116,8 +120,8 @@ def _with_rule(value: Formula, rule: Rule, parameters: list[str]) -> Formula:
 
     def bwd(options: tuple[Any, ...], residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
         saved, shapes = residuals
-        values = (each.value if isinstance(each, Static) else wide(each) for each in saved)
-        cotangents = rule(wide(cotangent), *values)
+        values = (each.value if isinstance(each, Static) else prepare(each) for each in saved)
+        cotangents = rule(prepare(cotangent), *values)
         if len(shapes.value) == 1:
             return (cotangents,)
         return tuple(

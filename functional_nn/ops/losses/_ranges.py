@@ -9,12 +9,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fnn_kernels.normalization.sigmoid_cross_entropy import SLACK
 from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, as_operand, check_shape
-
-_SLACK = 1e-5  # A probability that is a rounded sum may be slightly out of range.
 
 
 def as_pair(
@@ -33,7 +32,7 @@ def check_range(op: str, x: ArrayLike, name: str, low: float, high: float, fix: 
     if isinstance(x, jax.core.Tracer) or not (values := np.asarray(x)).size:
         return
     for extreme in (values.item(values.argmin()), values.item(values.argmax())):
-        if extreme < low - _SLACK or extreme > high + _SLACK:
+        if extreme < low - SLACK or extreme > high + SLACK:
             raise ValueError(
                 f"{op}: {name} holds {extreme:g}, which is outside [{low}, {high}]. {fix}".strip()
             )
@@ -41,7 +40,7 @@ def check_range(op: str, x: ArrayLike, name: str, low: float, high: float, fix: 
 
 def within(x: Array, low: float, high: float) -> Array:
     """Which elements ``check_range`` would accept."""
-    return (x >= low - _SLACK) & (x <= high + _SLACK)
+    return (x >= low - SLACK) & (x <= high + SLACK)
 
 
 def as_class_weights(op: str, weights: ArrayLike | None, scores: Array, name: str) -> Array | None:

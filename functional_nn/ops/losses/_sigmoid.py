@@ -1,14 +1,14 @@
 """The loss of independent yes-or-no outputs, on logits."""
 
-import jax.numpy as jnp
-from fnn_kernels.blocks.precision import accumulator, wide
-from jax import Array, lax
+from fnn_kernels.blocks.precision import wide
+from fnn_kernels.normalization import sigmoid_cross_entropy as kernels
+from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._differentiable import differentiable
-from functional_nn.ops.core._numerics import sum_to_shape
-from functional_nn.ops.losses._ranges import as_class_weights, as_pair, check_range, within
-from functional_nn.ops.pointwise._activations import sigmoid, softplus
+from functional_nn.ops.core._numerics import as_rows, sum_to_shape
+from functional_nn.ops.losses._ranges import as_class_weights, as_pair, check_range
+from functional_nn.ops.pointwise._activations import softplus
 
 
 def sigmoid_cross_entropy(
@@ -40,21 +40,9 @@ def sigmoid_cross_entropy(
     return _sigmoid_cross_entropy(logits, targets, weights)
 
 
-def _shares(logits: Array, targets: Array, weights: Array | None) -> tuple[Array, Array]:
-    """The weights of ``-log(p)`` and of ``-log(1 - p)``, which are NaN for a bad target."""
-    targets = targets.astype(accumulator(logits.dtype))
-    targets = jnp.where(within(targets, 0, 1), targets, jnp.nan)
-    weighted = targets if weights is None else targets * jnp.broadcast_to(weights, targets.shape)
-    return weighted, 1 - targets
-
-
 @differentiable
 def _sigmoid_cross_entropy(logits: Array, targets: Array, weights: Array | None) -> Array:
-    x, (positive, negative) = wide(logits), _shares(logits, targets, weights)
-    wrong = jnp.where(x < 0, positive, negative)
-    linear = wrong * jnp.where(wrong == 0, 0, abs(x))  # An infinite logit may be wholly right.
-    terms = linear + (positive + negative) * lax.log1p(lax.exp(-abs(x)))
-    return terms.mean(-1).astype(logits.dtype)
+    return kernels.loss(as_rows(logits), as_rows(targets), weights).reshape(logits.shape[:-1])
 
 
 def _sigmoid_cross_entropy_fwd(*operands: Array) -> tuple[Array, tuple]:
@@ -63,13 +51,12 @@ def _sigmoid_cross_entropy_fwd(*operands: Array) -> tuple[Array, tuple]:
 
 def _sigmoid_cross_entropy_bwd(operands: tuple, dy: Array) -> tuple[Array, Array, Array | None]:
     logits, targets, weights = operands
-    x, (positive, negative) = wide(logits), _shares(*operands)
-    dy = wide(dy)[..., None] / x.shape[-1]
-    dx = dy * (negative * sigmoid(x) - positive * sigmoid(-x))
+    dx = kernels.gradient(as_rows(logits), as_rows(targets), weights, dy.ravel())
+    x, dx, dy = wide(logits), dx.reshape(logits.shape), wide(dy)[..., None] / logits.shape[-1]
     if weights is None:
         return dx, -dy * x, None
     dpositive = dy * softplus(-x)
-    dtargets = dpositive * jnp.broadcast_to(weights, x.shape) - dy * softplus(x)
+    dtargets = dpositive * weights - dy * softplus(x)
     return dx, dtargets, sum_to_shape(dpositive * targets, weights.shape)
 
 

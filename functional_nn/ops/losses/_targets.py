@@ -117,11 +117,7 @@ def signed_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
 @partial(differentiable, static=(0,))
 def _divergence(outcomes: _Outcomes, prediction: Array, target: Array, weights: Array) -> Array:
     terms, _, _ = _terms_and_slopes(outcomes, prediction, target)
-    return (
-        (terms * jnp.broadcast_to(weights, terms.shape))
-        .sum(-1)
-        .astype(jnp.result_type(prediction, target))
-    )
+    return (terms * weights).sum(-1).astype(jnp.result_type(prediction, target))
 
 
 def _divergence_fwd(outcomes: _Outcomes, *operands: Array) -> tuple[Array, tuple]:
@@ -133,8 +129,7 @@ def _divergence_bwd(outcomes: _Outcomes, operands: tuple, dy: Array) -> tuple[Ar
     terms, by_prediction, by_target = _terms_and_slopes(outcomes, prediction, target)
     dy = wide(dy)[..., None]
     dweights = sum_to_shape(dy * terms, jnp.shape(weights))
-    dterms = dy * jnp.broadcast_to(weights, terms.shape)
-    return dterms * by_prediction, dterms * by_target, dweights
+    return dy * weights * by_prediction, dy * weights * by_target, dweights
 
 
 _divergence.defvjp(_divergence_fwd, _divergence_bwd)

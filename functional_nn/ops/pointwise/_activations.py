@@ -7,6 +7,7 @@ import math
 
 import jax.numpy as jnp
 from fnn_kernels.pointwise import activations as formulas
+from fnn_kernels.pointwise.formula import evaluate
 from jax import Array, lax
 
 from functional_nn.ops.core._elementwise import NUMBERS, elementwise
@@ -39,16 +40,19 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return formulas.leaky_relu(x, negative_slope)
 
 
-@elementwise(lambda g, x, alpha: g * jnp.where(x > 0, 1, alpha * lax.exp(jnp.where(x > 0, 0, x))))
+@elementwise(
+    lambda g, x, alpha: evaluate(formulas.elu_backward_from_input, x, g, options=(alpha,)),
+    widen=False,
+)
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """``x`` where ``x > 0``, else ``alpha * (exp(x) - 1)``. Gradient at 0: ``alpha``."""
-    return formulas.elu(x, alpha)
+    return evaluate(formulas.elu, x, options=(alpha,))
 
 
-@elementwise(lambda g, x: g * sigmoid(x))
+@elementwise(lambda g, x: evaluate(formulas.softplus_backward, x, g), widen=False)
 def softplus(x: Array) -> Array:
     """``log(1 + exp(x))``, which never overflows. Gradient: ``sigmoid(x)``."""
-    return formulas.softplus(x)
+    return evaluate(formulas.softplus, x)
 
 
 @elementwise(lambda g, out: formulas.sigmoid_backward(out, g))
@@ -95,10 +99,10 @@ def _silu_curvature(x: Array) -> Array:
     return _gated(2 + x * (1 - 2 * gate), gate * (1 - gate))
 
 
-@elementwise(lambda g, x: formulas.silu_backward(x, g))
+@elementwise(lambda g, x: evaluate(formulas.silu_backward, x, g), widen=False)
 def silu(x: Array) -> Array:
     """``x * s``, where ``s = sigmoid(x)``. Gradient: ``s * (1 + x * (1 - s))``."""
-    return formulas.silu(x)
+    return evaluate(formulas.silu, x)
 
 
 def _gelu_curvature(x: Array) -> Array:
@@ -106,17 +110,17 @@ def _gelu_curvature(x: Array) -> Array:
 
 
 def _gelu_rule(g: Array, x: Array, approximate: bool) -> Array:
-    return formulas.gelu_tanh_backward(x, g) if approximate else gelu_grad(x, g)
+    return evaluate(formulas.gelu_tanh_backward if approximate else formulas.gelu_backward, x, g)
 
 
-@elementwise(_gelu_rule)
+@elementwise(_gelu_rule, widen=False)
 def gelu(x: Array, approximate: bool = False) -> Array:
     """``x * cdf(x)`` for the standard normal distribution. Gradient: ``cdf(x) + x * pdf(x)``.
 
     With ``approximate=True``, ``cdf(x)`` is ``(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) /
     2``. That form is the default of ``jax.nn.gelu``, and its name here is ``"gelu_tanh"``.
     """
-    return formulas.gelu_tanh(x) if approximate else formulas.gelu(x)
+    return evaluate(formulas.gelu_tanh if approximate else formulas.gelu, x)
 
 
 @elementwise(lambda g, out: _twice(formulas.relu_backward(out, g)), NUMBERS)

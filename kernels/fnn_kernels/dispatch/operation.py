@@ -29,7 +29,7 @@ Implementation = Literal["xla", "pallas"] | None
 
 _HALF = (jnp.float16, jnp.bfloat16)
 _DTYPES = (*_HALF, jnp.float32, jnp.int32, jnp.uint32)
-_SHORT_INTEGERS = (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)
+_SHORT_INTEGERS = (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16, jnp.bool_)
 
 _frozen: ContextVar[int | None] = ContextVar("frozen", default=None)
 
@@ -70,8 +70,8 @@ class Operation:
         batch_out: As in ``BatchAxes``.
         worthwhile: Takes the arrays and options, and says whether the kernel repays compiling it.
             It sees the shapes after ``vmap`` has folded them and sharding has cut them.
-        takes_narrow: Whether the kernel reads half precision and 8-bit and 16-bit integers as they
-            are. Otherwise it receives half precision as float32, and never runs on such integers.
+        takes_narrow: Whether the kernel reads half precision, short integers and booleans as
+            they are. Otherwise it receives half precision as float32, and never runs on the rest.
     """
 
     name: str

@@ -74,8 +74,12 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
     return jnp.where(x > 0, x, alpha * lax.expm1(jnp.where(x > 0, 0, x)))
 
 
-def elu_backward(y: Array, dy: Array, alpha: float = 1.0) -> Array:
-    return jnp.where(y > 0, dy, dy * (y + alpha))
+def elu_backward(y: Array, dy: Array) -> Array:
+    return jnp.where(y > 0, dy, dy * (y + 1))
+
+
+def elu_backward_from_input(x: Array, dy: Array, alpha: float) -> Array:
+    return jnp.where(x > 0, dy, dy * alpha * lax.exp(jnp.where(x > 0, 0, x)))
 
 
 def sigmoid(x: Array) -> Array:
