@@ -19,7 +19,14 @@ _LINES_A_WRITE = 4096  # Standard output may be unbuffered.
 
 def predict(run: training.Run, options: Namespace) -> None:
     """Prints the predictions, or writes them to ``--out``."""
-    settings = _task_settings(run, options.set) | {"precision": options.precision}
+    broken = []
+
+    def report(error: ValueError) -> None:
+        broken.append(error)
+        print(f"fnn: {error}", file=sys.stderr)
+
+    settings = _task_settings(run, options.set)
+    settings |= {"precision": options.precision, "on_broken": report}
     if options.embed and (options.probabilities or options.set):
         raise ValueError("--embed gives vectors, so it takes neither --probabilities nor --set.")
     if options.out:
@@ -39,6 +46,8 @@ def predict(run: training.Run, options: Namespace) -> None:
     while block := list(islice(lines, _LINES_A_WRITE)):
         sys.stdout.write("\n".join(block) + "\n")
     sys.stdout.flush()
+    if broken:
+        raise ValueError(f"Left out {len(broken):,} broken image{'s' * (len(broken) > 1)}.")
 
 
 def _task_settings(run: training.Run, texts: list[str]) -> dict[str, Any]:

@@ -20,6 +20,12 @@ class Chain(nnx.Module):
             x = layer(x)
         return x
 
+    def features(self, x: Array) -> Array:
+        """Each example's vector, which is what the last layer sees."""
+        for layer in self.layers[:-1]:
+            x = layer(x)
+        return x
+
 
 class Flatten(nnx.Module):
     """Joins every axis after the batch."""

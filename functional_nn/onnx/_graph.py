@@ -67,12 +67,16 @@ class Graph:
         return tensor
 
     def output(self, name: str | None, value: Any) -> None:
-        """Declares an output. It gives way to an input of the same name."""
-        while any(name == each.name for each in self._inputs):
-            name = f"new_{name}"
-        tensor = Tensor(name or self._new_name(), value.shape, stored_as(value.dtype))
+        """Declares an output, under its :meth:`output_name`."""
+        name = self.output_name(name) if name else self._new_name()
+        tensor = Tensor(name, value.shape, stored_as(value.dtype))
         self._nodes.append(helper.make_node("Identity", [self._name(value)], [tensor.name]))
         self._outputs.append(_described(tensor))
+
+    def output_name(self, name: str) -> str:
+        """``name``, unless an input has taken it."""
+        is_taken = any(name == each.name for each in self._inputs)
+        return self.output_name(f"new_{name}") if is_taken else name
 
     def nodes(
         self, op: str, inputs: Sequence[Any], types: Sequence[Any], **how: Any

@@ -32,7 +32,7 @@ def encode_onnx(run: Run) -> tuple[bytes, dict[str, Any]]:
         trials = [run.task.onnx_trial(run.model, count) for count in _TRIAL_BATCHES]
     try:
         session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        results = [session.run(list(expected), inputs) for inputs, expected in trials]
+        results = [session.run(list(map(graph.output_name, want)), x) for x, want in trials]
     except Exception as error:  # Its errors share no narrower class.
         raise ValueError(
             f"ONNX Runtime cannot run the model, so it was not written: {error}"
@@ -41,6 +41,7 @@ def encode_onnx(run: Run) -> tuple[bytes, dict[str, Any]]:
         _difference(name, got, np.asarray(want))
         for (_, expected), outputs in zip(trials, results, strict=True)
         for (name, want), got in zip(expected.items(), outputs, strict=True)
+        if name != "label"  # It follows from the probabilities, and a near tie may go either way.
     )
     if difference > _TOLERANCE:
         raise ValueError(

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
@@ -30,7 +31,7 @@ from functional_nn.training.storage._saved import (
     decode_task,
 )
 from functional_nn.training.tasks._flat import FlatModel, Precision, jit_model, predicting_in
-from functional_nn.training.tasks._task import Embedded, Task
+from functional_nn.training.tasks._task import Embedded, OnBroken, Task, on_broken
 from functional_nn.training.tasks.given._tasks import Criteria, Criterion
 
 
@@ -52,17 +53,30 @@ class Run:
     folder: Path | None
     result: dict[str, Any]
 
-    def predict(self, *inputs: Any, precision: Precision = "float32", **options: Any) -> Any:
+    def predict(
+        self,
+        *inputs: Any,
+        precision: Precision = "float32",
+        on_broken: OnBroken = None,
+        **options: Any,
+    ) -> Any:
         """Predictions for files or arrays, with the preprocessing that the run learnt.
 
-        A ``precision`` of ``"bfloat16"`` or ``"int8"`` is faster, and less exact.
+        Args:
+            inputs: Files, or Python values like those that the run was trained on.
+            precision: ``"bfloat16"`` and ``"int8"`` are faster, and less exact.
+            on_broken: If given, it is called with the error of each image that cannot be read,
+                and the rest are predicted.
+            options: The task's own.
         """
-        with predicting_in(precision):
+        with _predicting(precision, on_broken):
             return self.task.predict(self.model, *inputs, **options)
 
-    def embed(self, *inputs: Any, precision: Precision = "float32") -> Embedded:
+    def embed(
+        self, *inputs: Any, precision: Precision = "float32", on_broken: OnBroken = None
+    ) -> Embedded:
         """The vector that the model makes of each example, before its last layer."""
-        with predicting_in(precision):
+        with _predicting(precision, on_broken):
             return self.task.embed(self.model, *inputs)
 
     def tabulate(
@@ -145,6 +159,16 @@ class Run:
                 "be found again. Give a file of examples that it has not seen."
             )
         return splits.test if len(splits.test) else splits.validation
+
+
+@contextmanager
+def _predicting(precision: Precision, handler: OnBroken) -> Iterator[None]:
+    token = on_broken.set(handler)
+    try:
+        with predicting_in(precision):
+            yield
+    finally:
+        on_broken.reset(token)
 
 
 def load(

@@ -83,9 +83,10 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text", tag_field="kind", dict
     def encode(self, table: Table) -> list[np.ndarray]:
         """Each row's position in ``categories``, or -1."""
         spellings, codes = table.spellings(self.name)
-        return [np.array([self._position(cell) for cell in spellings.to_pylist()])[codes]]
+        return [np.array([self.position(cell) for cell in spellings.to_pylist()])[codes]]
 
-    def _position(self, cell: str) -> int:
+    def position(self, cell: str) -> int:
+        """Of one cell, likewise."""
         known = self._positions
         # NA is a category of its own only where training made it one.
         if (key := category_key(cell, literal=True)) not in known:

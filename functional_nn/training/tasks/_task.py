@@ -1,7 +1,8 @@
 """The three things that a kind of problem supplies: its data section, its task and its models."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -27,6 +28,11 @@ def products_in(precision: str) -> AbstractContextManager[Any]:
     """Makes the products that are traced inside it follow ``train.precision``."""
     # JAX's own "float32" means the highest precision, which would rule out Winograd.
     return nullcontext() if precision == "float32" else jax.default_matmul_precision(precision)
+
+
+# While predicting: takes the error of each image that cannot be read, which is then left out.
+OnBroken = Callable[[ValueError], Any] | None
+on_broken: ContextVar[OnBroken] = ContextVar("on_broken", default=None)
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -185,7 +191,11 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         outputs = graph.apply(partial(self.served, model), *self.onnx_inputs(graph))
         for name in sorted(outputs, key=lambda name: name == "label"):
             graph.output(name, self.onnx_output(graph, name, outputs[name]))
-        return {key: note for key, note in self.export_notes().items() if key != "values"}
+        return {
+            key: note
+            for key, note in self.export_notes().items()
+            if key not in ("values", "features")
+        }
 
     def onnx_output(self, graph: Any, name: str, value: Any) -> Any:
         """One of the results of :meth:`served`, with anything done to it that JAX cannot do."""
@@ -202,12 +212,12 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         return inputs
 
     def onnx_trial(self, model: Any, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Inputs for the ONNX file, and the outputs that it must give for them, but for labels."""
+        """Inputs for the ONNX file, and the outputs that it must give for them."""
         inputs = self.example_inputs(count)
         wide = (x.astype(np.int64) if x.dtype.kind == "i" else x for x in inputs)
-        outputs = jit_model(self.served, model)(*inputs)
-        outputs.pop("label", None)
-        return dict(zip(self.input_names, wide, strict=True)), outputs
+        return dict(zip(self.input_names, wide, strict=True)), jit_model(self.served, model)(
+            *inputs
+        )
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
         """Writes a KANN file, and returns the :meth:`export_notes` that differ for it."""

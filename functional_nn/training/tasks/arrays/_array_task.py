@@ -12,10 +12,10 @@ from jax import Array
 
 from functional_nn import data, kann
 from functional_nn._progress import track
-from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source, plan_epoch
+from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source
 from functional_nn.kann._conversion import Affine
 from functional_nn.training.tasks._flat import jit_model
-from functional_nn.training.tasks._task import Task
+from functional_nn.training.tasks._task import Task, on_broken
 
 _PREDICTION_BATCHES = (1, 16, 128, 2048)  # Few sizes, since each one compiles.
 _LARGE_BATCH_FEATURES = 512  # The last size is for examples so small that calls cost the most.
@@ -64,6 +64,21 @@ class ArrayTask(Task, frozen=True):
             return Task.export_notes(self)
         return Task.export_notes(self) | {"features": [each.name for each in self.inputs.inputs]}
 
+    def onnx_inputs(self, graph: Any) -> list[Any]:
+        if not isinstance(self.inputs, Columns):
+            return Task.onnx_inputs(self, graph)
+        from functional_nn.onnx._tables import encode_columns
+
+        return [encode_columns(graph, self.inputs)]
+
+    def onnx_trial(self, model: Any, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not isinstance(self.inputs, Columns):
+            return Task.onnx_trial(self, model, count)
+        from functional_nn.onnx._tables import example_cells
+
+        cells, table = example_cells(self.inputs, count)
+        return cells, self.apply(self.served, model, [table])[0]
+
     def example_inputs(self, count: int) -> list[np.ndarray]:
         (noise,), (mean, scale) = Task.example_inputs(self, count), self._scaling()
         return [noise * scale + mean]
@@ -97,7 +112,7 @@ class ArrayTask(Task, frozen=True):
                 "Give one file, folder or array to evaluate on, and at most its labels."
             )
         elif isinstance(inputs[0], Path):
-            examples = labelled = self._read_arrays(*inputs)
+            examples = labelled = next(self._read_arrays(*inputs))
         else:
             x, *y = map(np.asarray, inputs)
             examples = labelled = self.inputs.conform(Examples("the input", x, y[0] if y else None))
@@ -112,18 +127,18 @@ class ArrayTask(Task, frozen=True):
         """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
         parts = _joined([part for source in inputs for part in self._open(source)])
         if not parts:
-            raise ValueError("Give a file to predict on.")
+            raise ValueError("There is nothing to predict on. Give a file that can be read.")
         is_small = math.prod(self.input_shape) <= _LARGE_BATCH_FEATURES
         *smaller, largest = _PREDICTION_BATCHES if is_small else _PREDICTION_BATCHES[:-1]
         compiled, outputs, counts = jit_model(function, model), list[Any](), []
         for examples in parts:
-            source = ArraySource(examples, np.arange(len(examples.x)))
-            size = next((size for size in smaller if size >= len(source)), largest)
-            for slot in track(plan_epoch(source, size), "Predicting"):
-                x = slot.load(source)["x"]
+            total = len(examples.x)
+            size = next((size for size in smaller if size >= total), largest)
+            for start in track(range(0, total, size), "Predicting"):
+                x = examples.take(np.minimum(np.arange(start, start + size), total - 1))
                 jax.block_until_ready(outputs[-1:])  # It ran while this batch loaded.
                 outputs.append(compiled(x))
-                counts.append(len(slot.rows))
+                counts.append(min(size, total - start))
 
         def join(*batches: Array) -> np.ndarray:
             return np.concatenate([np.asarray(y)[:n] for y, n in zip(batches, counts, strict=True)])
@@ -135,7 +150,7 @@ class ArrayTask(Task, frozen=True):
         if isinstance(self.inputs, Columns):
             yield self.inputs.encode(self.inputs.open(source))
         elif isinstance(source, str | Path):
-            yield self._read_arrays(Path(source), labelled=False)
+            yield from self._read_arrays(Path(source), labelled=False, on_broken=on_broken.get())
         elif isinstance(source, list) and all(isinstance(item, str | Path) for item in source):
             for path in source:
                 yield from self._open(path)
@@ -147,16 +162,15 @@ class ArrayTask(Task, frozen=True):
             yield self.inputs.conform(Examples("the input", x))
 
     def _read_arrays(
-        self, path: Path, labels_path: Path | None = None, *, labelled: bool = True
-    ) -> Examples:
-        """The examples in a file; of several splits, the most held-out one."""
+        self, path: Path, labels_path: Path | None = None, **how: Any
+    ) -> Iterator[Examples]:
+        """The examples in a file, unless all are broken; of several splits, the most held-out."""
         assert isinstance(self.inputs, Scaling)
-        splits = data.read_like(
-            path, self.input_shape, labels_path, framing=self.inputs.framing, labelled=labelled
-        )
-        return self.inputs.conform(
-            splits.get("test") or splits.get("validation") or splits["train"]
-        )
+        shape, framing = self.input_shape, self.inputs.framing
+        if splits := data.read_like(path, shape, labels_path, framing=framing, **how):
+            yield self.inputs.conform(
+                splits.get("test") or splits.get("validation") or splits["train"]
+            )
 
 
 def _joined(parts: list[Examples]) -> list[Examples]:

@@ -105,6 +105,11 @@ class TextTask(Supervised, frozen=True, tag="texts"):
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (any_length(batch, "time"),) * 3
 
+    def example_inputs(self, count: int) -> list[np.ndarray]:
+        rng, length = np.random.default_rng(count), min(count + 4, self.design.max_length)
+        mask = np.arange(length) < rng.integers(1, length + 1, (count, 1))
+        return [x.astype(np.int32) for x in (rng.choice(self.words, mask.shape), mask, 0 * mask)]
+
     def export_notes(self) -> dict[str, Any]:
         return {"max_length": self._tokenizer.truncation["max_length"]} | self.head.export_notes()
 
