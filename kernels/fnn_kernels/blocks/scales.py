@@ -1,8 +1,9 @@
 """Measures the rows or columns of a factor, so that an integer format can hold them.
 
-For int16 a line is scaled to a fixed 2-norm, which rules out overflow. That would lose too much of
-a line whose typical value is far below its norm, and all of one that holds a NaN or an infinity.
-Such a line's scale is NaN, which tells the product to redo it in float32.
+For int16 a line is scaled to a fixed 2-norm, which rules out overflow. A line that cannot be, as
+one that holds a NaN or an infinity, gets a scale of NaN. A lopsided line, whose typical value is
+far below its norm, gets a negative scale: its small values are lost, so its sums can be trusted
+only where the large ones decide them. `is_doubtful` picks out the sums to redo in float32.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _BAND_ROWS = 16
 # The least geometric mean of a line's scaled nonzero values, as a power of two. Rounding then
 # costs a typical value about what it does in bfloat16.
 _TYPICAL_BITS = 6
+_TRUSTED_SUM = 2**20  # Some eighty times the typical rounding error of a sum.
 _SQUARES = 1e-30, 1e30  # Between these, the sum of squares is accurate.
 
 
@@ -46,8 +48,21 @@ def _scales(format: Format, statistics: list[Array]) -> tuple[Array, Array]:
     least = (
         lax.bitcast_convert_type(step, np.int32).astype(np.float32) / 2**15 + 256 * _TYPICAL_BITS
     )
-    fits = (squares > _SQUARES[0]) & (squares < _SQUARES[1]) & (logarithms >= least * nonzero)
+    fits = (squares > _SQUARES[0]) & (squares < _SQUARES[1])
+    step = jnp.where(logarithms >= least * nonzero, step, -step)
     return jnp.where(fits, 1 / step, 0), jnp.where(fits, step, jnp.where(nonzero > 0, np.nan, 0))
+
+
+def is_unusual(scales: Array) -> Array:
+    """Which of these int16 lines are lopsided, or could not be scaled."""
+    return ~(scales >= 0)
+
+
+def is_doubtful(sums: Array, down: Array, across: Array) -> Array:
+    """Which of a tile's int32 sums to redo, given the scales of its rows and of its columns."""
+    both = down[:, None] * jnp.sign(across)[None]
+    unusual = is_unusual(down)[:, None] | is_unusual(across)[None]
+    return jnp.isnan(both) | (unusual & (both != 0) & (abs(sums) < _TRUSTED_SUM))
 
 
 def measure(

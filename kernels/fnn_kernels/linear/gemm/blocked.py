@@ -31,6 +31,7 @@ from fnn_kernels.blocks.loops import (
 from fnn_kernels.blocks.narrow import FLOAT32, INT16
 from fnn_kernels.blocks.packing import prefetch_share
 from fnn_kernels.blocks.register_tile import product
+from fnn_kernels.blocks.scales import is_doubtful, is_unusual
 from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
 from fnn_kernels.linear.gemm.operands import NOTHING, Elementwise
 from fnn_kernels.linear.gemm.packing import Left, Line, Right
@@ -125,20 +126,26 @@ class _Stretch(NamedTuple):
         if plan.format == FLOAT32:
             return self._in_float32(tile.words, columns.words, height)
         first = self.right.first_sums(panel, height)
-        total = product(plan.stretches.words, tile.words, columns.words, first, plan.format)
+        sums = product(plan.stretches.words, tile.words, columns.words, first, plan.format)
         if not plan.format.is_integer:
-            return total
+            return sums
         down, across = tile.scales(), columns.scales()
-        total = total.astype(jnp.float32) * down[:, None] * across[None]
-        if plan.format != INT16:
-            return total
 
-        def redo(total: Array) -> Array:
+        def unscaled() -> Array:
+            return sums.astype(jnp.float32) * down[:, None] * across[None]
+
+        def checked() -> Array:
+            doubtful = is_doubtful(sums, down, across)
+            return lax.cond(doubtful.any(), lambda: redone(doubtful), unscaled)
+
+        def redone(doubtful: Array) -> Array:
             self.right.pack_exact(self.number, panel)
             exact = self._in_float32(tile.exact, columns.exact, height)
-            return jnp.where(total != total, exact, total)
+            return jnp.where(doubtful, exact, unscaled())
 
-        return lax.cond(jnp.isnan(down.sum() + across.sum()), redo, lambda total: total, total)
+        if plan.format != INT16:
+            return unscaled()
+        return lax.cond(is_unusual(down).any() | is_unusual(across).any(), checked, unscaled)
 
     def _in_float32(
         self, column: Callable[..., Array], row: Callable[..., Array], height: int
