@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, Index, cdiv, minimum, unravel
-from fnn_kernels.blocks.precision import wide
+from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.linear.packed import pack
 
 
@@ -18,15 +18,22 @@ class Channels(NamedTuple):
     Attributes:
         depth: The channels read, in each group.
         cover: The panels within each group.
+        format: How the direct and scatter kernels multiply: ``FLOAT32`` or ``BFLOAT16``.
     """
 
     groups: int
     depth: int
     cover: Cover
+    format: Format = FLOAT32
 
     @classmethod
     def of(cls, read: int, written: int, groups: int) -> "Channels":
         return cls(groups, read // groups, register_tile.panels(written // groups))
+
+    @property
+    def words(self) -> int:
+        """In ``depth``. Channel ``c`` shares its word with channel ``c + words``."""
+        return self.depth // self.format.group
 
     @property
     def width(self) -> int:
@@ -67,14 +74,16 @@ class Channels(NamedTuple):
 
 
 def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -> Array:
-    """``[panels, taps, depth, width]``. With ``transpose``, for a pass from outputs to inputs."""
+    """``[panels, taps, words, width]``. With ``transpose``, for a pass from outputs to inputs."""
     height, width, inputs, outputs = kernel.shape
-    taps, matrix = height * width, wide(kernel).reshape(-1, outputs)
-    group, start = np.arange(channels.groups)[:, None], channels.cover.starts()
+    taps, matrix, depth = height * width, kernel.reshape(-1, outputs), channels.depth
+    group, start = np.arange(channels.groups)[:, None, None], channels.cover.starts()[:, None]
+    rows, columns = np.arange(taps) * inputs, group * channels.cover.total + start
     if transpose:
-        rows, columns = start[:, None] + np.arange(taps) * inputs, group[..., None] * channels.depth
-        packed = pack(matrix, rows, columns, channels.depth, channels.width, transpose=True)
-    else:
-        columns = group * channels.cover.total + start
-        packed = pack(matrix, np.array(0), columns, len(matrix), channels.width, transpose=False)
-    return packed.reshape(channels.panels, taps, channels.depth, channels.width)
+        rows, columns = start + rows, group * depth
+    elif channels.format == FLOAT32:  # One block holds all the taps.
+        rows, depth = rows[:1], len(matrix)
+    packed = pack(
+        matrix, rows, columns, depth, channels.width, transpose=transpose, format=channels.format
+    )
+    return packed.reshape(channels.panels, taps, channels.words, channels.width)

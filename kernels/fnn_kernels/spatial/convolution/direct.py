@@ -39,7 +39,11 @@ def convolve(
     *,
     flipped: bool = False,
 ) -> list[Array]:
-    """The convolution of ``x`` with a packed kernel, whose taps are in reverse order if flipped."""
+    """The convolution of ``x`` with a packed kernel, whose taps are in reverse order if flipped.
+
+    A narrow format needs ``channels`` to be one group.
+    """
+    channels = channels._replace(depth=channels.words)  # From here on, a word counts as a channel.
     batch, cpu = len(x), current_cpu()
     pixels = batch * windows.rows.outputs * windows.columns.outputs
     depth, budget = windows.taps * channels.depth, cpu.cache_floats / 3
@@ -57,7 +61,7 @@ def convolve(
     span = channels.span(block.size)
     fitting = budget / (span * windows.rows.stride * windows.columns.stride)
     wanted = min(fitting, pixels / cdiv(steps, block.blocks), _MOST_PIXELS)
-    source = Source.of(x, windows, max(wanted, _LEAST_PIXELS), span)
+    source = Source.of(x, windows, max(wanted, _LEAST_PIXELS), span, channels.format, 3)
 
     offsets = source.depth_offsets(channels.depth).reshape(windows.taps, -1)
     shape = pixels, channels.written
@@ -120,7 +124,8 @@ def _direct_kernel(
                 prefetch(packed_ref, (panel + 1, 0, (tile * depth + k) * pace))
             return packed_ref[panel, k]
 
-        total = long_product(depth, column, row, jnp.zeros((height, channels.width)))
+        zeros = jnp.zeros((height, channels.width))
+        total = long_product(depth, column, row, zeros, channels.format)
         target.write([(table_ref[1, slot],) for slot in slots], channels.part(panel), total)
 
     tiles = divide(pixels + (height - 1), height)

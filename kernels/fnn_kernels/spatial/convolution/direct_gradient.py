@@ -1,7 +1,12 @@
-"""The kernel's gradient, directly: a tile of taps by a panel of channels, summed over pixels."""
+"""The kernel's gradient, directly: a tile of taps by a panel of channels, summed over pixels.
 
+In a narrow format, a word holds the same pixel of two images, one from each half of the batch.
+"""
+
+import math
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -11,6 +16,7 @@ from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, floats, loop, shar
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.reductions.sums import column_sums, count_parts
+from fnn_kernels.spatial.boxes import zero_unless
 from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.source import Source
 from fnn_kernels.spatial.geometry import Windows
@@ -29,7 +35,7 @@ def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -
     # Boxes and parts set the order of the sum, so they depend on the shape alone.
     fitting = budget / (channels.read * windows.rows.stride * windows.columns.stride)
     box_pixels = max(min(fitting, _BOX_PIXELS), _LEAST_PIXELS)
-    source = Source.of(x, windows, box_pixels, channels.read)
+    source = Source.of(x, windows, box_pixels, channels.read, channels.format, 0)
     parts = count_parts(min(len(dy) // _PART_PIXELS, source.boxes.total), depth * channels.written)
 
     rows = Cover(depth, register_tile.tile_rows(channels.width, depth))
@@ -48,7 +54,7 @@ def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -
         grid=(parts, block.blocks, tiles.blocks),
         scratch_shapes=[
             *source.scratch_shapes(),
-            (source.boxes.pixels, channels.width),
+            jax.ShapeDtypeStruct((source.boxes.pixels, channels.width), channels.format.word),
             (block.size, tiles.size, rows.size, channels.width),
         ],
     )(x.reshape(-1), dy, source.depth_offsets(channels.depth))
@@ -76,7 +82,9 @@ def _gradient_kernel(
     first_tile, tile_count = tile_block * tiles.size, tiles.fresh(tile_block)
     first_box, box_count = share(source.boxes.total, sums_ref.shape[0], part)
     channel = channels.span_start(first_panel, block.size)
-    packs = tiles.size >= _TILES_WORTH_PACKING
+    packs = tiles.size >= _TILES_WORTH_PACKING or channels.format.group > 1
+    image = math.prod(source.windows.output_size)
+    half, is_odd = divmod(dy_ref.shape[0] // image, 2)
     zeros = jnp.zeros((rows.size, channels.width))
 
     @loop(panel_count)
@@ -98,7 +106,12 @@ def _gradient_kernel(
             shift = channels.source(first_panel + panel) - origin
 
             def dy_row(pixel: Index) -> Array:
-                return wide(dy_ref[table_ref[1, pixel], columns])
+                at = table_ref[1, pixel]
+                values = [dy_ref[at, columns]]
+                if channels.format.group > 1:  # An odd batch's middle image must count only once.
+                    once = zero_unless(at >= image if is_odd else None, channels.width)
+                    values.append(once(wide(dy_ref[at + half * image, columns])))
+                return channels.format.pack(values)
 
             @loop(pixels if packs else 0)
             def _(pixel: Index) -> None:
@@ -115,7 +128,9 @@ def _gradient_kernel(
                     return [view[offset] for view in views]
 
                 row = (lambda pixel: panel_ref[pixel]) if packs else dy_row
-                totals_ref[panel, tile] += register_tile.product(pixels, column, row, zeros)
+                totals_ref[panel, tile] += register_tile.product(
+                    pixels, column, row, zeros, channels.format
+                )
 
     @loop(tile_count)
     def _(tile: Index) -> None:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from fnn_kernels.blocks.loops import cdiv
+from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, INT16, Format, format_for
 from fnn_kernels.compiler import current_cpu
+from fnn_kernels.compiler.lowering.rules.instructions import feature_for
 from fnn_kernels.dispatch.operation import weights_are_frozen
 from fnn_kernels.linear.gemm import Elementwise, gemm
 from fnn_kernels.spatial.convolution import depthwise, direct, direct_gradient, scatter
@@ -17,15 +19,17 @@ from fnn_kernels.spatial.convolution.ending import Ending, finished
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
+_NARROW_DEPTH, _NARROW_PRODUCTS = 8, 16  # The least channels, and products of each value.
+_SCATTERED_TAPS = 1024
 _PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
 
 
 def _direct_cycles(windows: Windows, batch: int, channels: Channels) -> float:
     """On one core that starts two vector multiply-adds a cycle."""
-    vectors = cdiv(channels.width, current_cpu().lanes)
+    vectors, terms = cdiv(channels.width, current_cpu().lanes), windows.taps * channels.depth
     rows = batch * math.prod(windows.output_size) * channels.panels
     return (
-        rows * vectors * (windows.taps * channels.depth + 6) / 2 * (1.3 if vectors == 1 else 1.05)
+        rows * vectors * (terms / channels.format.group + 6) / 2 * (1.3 if vectors == 1 else 1.05)
     )
 
 
@@ -33,11 +37,34 @@ def _scatter_cycles(plan: scatter.Plan, batch: int) -> float:
     windows, channels, lanes = plan.windows, plan.channels, current_cpu().lanes
     added = math.prod(windows.output_size) * plan.padded_floats / lanes
     copied = math.prod(windows.input_size) * channels.groups * cdiv(channels.cover.total, lanes)
-    return batch * (added * (channels.depth + 6) / 2 * 1.1 + 4 * copied)
+    return batch * (added * (channels.words + 6) / 2 * 1.1 + 4 * copied)
 
 
-def _may_use_winograd(conv: Convolution, channels: Channels) -> bool:
-    return conv.precision != "highest" and min(channels.depth, channels.cover.total) >= 4
+def _overlap(windows: Windows) -> float:
+    """How many windows hold each input that is read."""
+    return math.prod(max(axis.taps / axis.stride, 1) for axis in windows)
+
+
+def _narrowed(channels: Channels, conv: Convolution, taps: float, can_pair: bool) -> Channels:
+    """``channels`` in bfloat16, where that is allowed and repays converting the input."""
+    gains = can_pair and channels.cover.total * taps >= _NARROW_PRODUCTS
+    return (
+        channels._replace(format=BFLOAT16)
+        if gains and format_for(conv.precision) == BFLOAT16
+        else channels
+    )
+
+
+def _pairs_channels(channels: Channels) -> bool:
+    return channels.depth % 2 == 0 and channels.depth >= _NARROW_DEPTH
+
+
+def _winograd_formats(conv: Convolution, channels: Channels) -> list[Format]:
+    if conv.precision == "highest" or min(channels.depth, channels.cover.total) < 4:
+        return []
+    cpu = current_cpu()
+    has_int16 = cpu.sixteen_bits == "int16" or feature_for("dot_int16", cpu.features)
+    return [FLOAT32, INT16] if conv.precision != "default" and has_int16 else [FLOAT32]
 
 
 def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
@@ -87,12 +114,15 @@ def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[
     if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
         return _pointwise(x, kernel, ending, conv, False)
     channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
-    packed = pack_kernel(kernel, channels)
-    if _may_use_winograd(conv, channels):
-        cycles = _direct_cycles(windows, len(x), channels)
-        if plan := plans.plan_forward(windows, len(x), channels, transposed=False, beat=cycles):
-            return forward.convolve(x, packed, ending, plan)
-    return direct.convolve(x, packed, ending, windows, channels)
+    plain = _narrowed(
+        channels, conv, _overlap(windows), _pairs_channels(channels) and conv.groups == 1
+    )
+    formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, len(x), plain)
+    if plan := plans.plan_forward(
+        windows, len(x), channels, formats, transposed=False, beat=cycles
+    ):
+        return forward.convolve(x, pack_kernel(kernel, channels), ending, plan)
+    return direct.convolve(x, pack_kernel(kernel, plain), ending, windows, plain)
 
 
 def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
@@ -103,19 +133,21 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
     if _is_plain_product(conv, *kernel.shape[2:]):
         return _pointwise(dy, kernel, ending, conv, True)
     channels = Channels.of(dy.shape[3], kernel.shape[2] * conv.groups, conv.groups)
-    spread = scatter.plan(windows, batch, channels)
+    pairs = _pairs_channels(channels)
+    spread = scatter.plan(windows, batch, _narrowed(channels, conv, windows.taps, pairs))
+    plain = _narrowed(channels, conv, windows.taps, pairs and conv.groups == 1)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
     if windows.stride == (1, 1):
-        mirrored = _direct_cycles(windows.mirrored(), batch, channels)
-    if _may_use_winograd(conv, channels):
-        cycles = min(scattered, mirrored)
-        if plan := plans.plan_forward(windows, batch, channels, transposed=True, beat=cycles):
-            packed = pack_kernel(kernel, channels, transpose=True)
-            return forward.convolve(dy, packed, ending, plan)
+        mirrored = _direct_cycles(windows.mirrored(), batch, plain)
+        # Scattering adds one tap after another, which rounds too much for a very long window.
+        scattered = math.inf if windows.taps > _SCATTERED_TAPS else scattered
+    formats, cycles = _winograd_formats(conv, channels), min(scattered, mirrored)
+    if plan := plans.plan_forward(windows, batch, channels, formats, transposed=True, beat=cycles):
+        return forward.convolve(dy, pack_kernel(kernel, channels, transpose=True), ending, plan)
     if scattered < mirrored:
         return scatter.scatter(dy, kernel, ending, spread)
-    packed = pack_kernel(kernel, channels, transpose=True)
-    return direct.convolve(dy, packed, ending, windows.mirrored(), channels, flipped=True)
+    packed = pack_kernel(kernel, plain, transpose=True)
+    return direct.convolve(dy, packed, ending, windows.mirrored(), plain, flipped=True)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
@@ -127,8 +159,8 @@ def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
         (sums,) = gemm(*rows, transpose_a=True, precision=conv.precision)
         return sums[None, None]
     channels = Channels.of(x.shape[3], outputs, conv.groups)
-    if _may_use_winograd(conv, channels):
-        cycles = _direct_cycles(windows, len(x), channels)
-        if plan := plans.plan_gradient(windows, len(x), channels, beat=cycles):
-            return gradient.kernel_gradient(x, dy, plan)
-    return direct_gradient.kernel_gradient(x, dy, windows, channels)
+    plain = _narrowed(channels, conv, _overlap(windows), len(x) > 1)
+    formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, len(x), plain)
+    if plan := plans.plan_gradient(windows, len(x), channels, formats, beat=cycles):
+        return gradient.kernel_gradient(x, dy, plan)
+    return direct_gradient.kernel_gradient(x, dy, windows, plain)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +17,6 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, divide, loop, unravel
-from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.linear.packed import pack
 from fnn_kernels.spatial.boxes import Boxes, channel_parts, dot, each_pixel, pitches_of, touching
@@ -69,7 +69,7 @@ class Plan(NamedTuple):
 def plan(windows: Windows, batch: int, channels: Channels) -> Plan:
     cpu, total = current_cpu(), channels.cover.total
     budget, (rows, columns) = cpu.cache_floats / 3, windows
-    most = min(budget / (windows.taps * channels.depth), _BLOCK_CHANNELS)
+    most = min(budget / (windows.taps * channels.words), _BLOCK_CHANNELS)
     block = Cover.of(total, most, channels.width)
     joins = block.size == total and total % cpu.lanes and columns.dilation == 1
     run = register_tile.panels(block.size * (columns.taps if joins else 1))
@@ -90,10 +90,12 @@ def scatter(dy: Array, kernel: Array, ending: Ending, plan: Plan) -> list[Array]
     windows, channels, block, run, boxes = plan
     first_taps = np.arange(0, windows.taps, plan.taps_per_run)[:, None]
     starts = block.starts()[:, None, None] + run.starts()
-    matrix = wide(kernel).reshape(-1, dy.shape[3])
+    matrix = kernel.reshape(-1, dy.shape[3])
     groups = np.arange(channels.groups)[:, None, None, None] * channels.depth
     rows = first_taps * kernel.shape[2] + starts
-    packed = pack(matrix, rows, groups, channels.depth, run.size, transpose=True)
+    packed = pack(
+        matrix, rows, groups, channels.depth, run.size, transpose=True, format=channels.format
+    )
     owners = channels.groups * block.blocks
     overlapping = (
         cdiv(cover.size + axis.span - 1, axis.stride)
@@ -107,11 +109,13 @@ def scatter(dy: Array, kernel: Array, ending: Ending, plan: Plan) -> list[Array]
         scratch_shapes=[
             ((boxes.images.size + 1) * plan.pitches[0],),
             table_shape(boxes.images.size * int(np.prod(list(overlapping)))),
-            (register_tile.tile_rows(run.size), channels.depth),
+            jax.ShapeDtypeStruct(
+                (register_tile.tile_rows(run.size), channels.words), channels.format.word
+            ),
         ],
     )(
         dy.reshape(-1),
-        packed.reshape(owners, len(first_taps), run.blocks, channels.depth, run.size),
+        packed.reshape(owners, len(first_taps), run.blocks, channels.words, run.size),
         tap_offsets(windows, plan.pitches)[:: plan.taps_per_run].astype(np.int32),
         *ending.arrays(*shape),
     )
@@ -190,7 +194,7 @@ def _add_windows(
         targets = [jnp.where(slot < pixels, table_ref[0, slot], spare_image) for slot in slots]
         views = [dy_ref.at[pl.ds(table_ref[1, slot], channels.depth)] for slot in slots]
         if dy_ref.dtype != rows_ref.dtype:
-            _convert_rows(views, rows_ref)
+            _convert_rows(channels, views, rows_ref)
             views = [rows_ref.at[row] for row in range(height)]
 
         @loop(run.blocks)
@@ -204,7 +208,11 @@ def _add_windows(
             def _(tap: Index) -> None:
                 zeros = jnp.zeros((height, run.size))
                 total = long_product(
-                    channels.depth, column, lambda k: packed_ref[tap, panel, k], zeros
+                    channels.words,
+                    column,
+                    lambda k: packed_ref[tap, panel, k],
+                    zeros,
+                    channels.format,
                 )
                 if run.total % run.size:
                     total = jnp.where(jnp.arange(run.size) >= panel * run.size - first, total, 0)
@@ -213,10 +221,12 @@ def _add_windows(
                     patch_ref[pl.ds(target + offset, run.size)] += values
 
 
-def _convert_rows(views: Sequence[Ref], rows_ref: Ref) -> None:
-    parts = channel_parts(rows_ref.shape[1])
+def _convert_rows(channels: Channels, views: Sequence[Ref], rows_ref: Ref) -> None:
+    parts = channel_parts(channels.words)
 
     @loop(parts.blocks)
     def _(part: Index) -> None:
+        starts = range(0, channels.depth, channels.words)
+        places = [pl.ds(start + parts.start(part), parts.size) for start in starts]
         for row, view in enumerate(views):
-            rows_ref[row, parts.part(part)] = wide(view[parts.part(part)])
+            rows_ref[row, parts.part(part)] = channels.format.pack([view[at] for at in places])

@@ -5,9 +5,11 @@ and a tap is ``source[pixel offset + tap offset]``. Two tables of offsets thus s
 stride and dilation. The source is the input itself, or a padded copy of the part that a step needs.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,17 +19,17 @@ from fnn_kernels.blocks.loops import (
     LINE_FLOATS,
     Index,
     Ref,
+    cdiv,
     clip,
     divide,
-    floats,
     integers,
     loop,
     odd_lines,
 )
-from fnn_kernels.blocks.precision import wide
+from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.spatial.boxes import Boxes, channel_parts, dot, pitches_of
-from fnn_kernels.spatial.geometry import Windows
+from fnn_kernels.spatial.geometry import Axis, Windows
 
 _TABLE_SLACK = 32  # Tables are written a vector at a time, and read a whole tile at a time.
 
@@ -74,24 +76,38 @@ class Source(NamedTuple):
     """Where a step finds the windows of a box of outputs.
 
     Attributes:
-        channels: The input's channels.
-        span: How many of them a step reads.
+        x_pitches: The distances between the input's images, rows and pixels.
+        span: How many words of each pixel a step reads.
         copies: Whether a step reads from a copy, which pads and converts the input.
+        format: What the copy's words hold.
+        partner: In a narrow format, the distance in the input between the two values of a word.
     """
 
     windows: Windows
     boxes: Boxes
-    channels: int
+    x_pitches: tuple[int, ...]
     span: int
     copies: bool
+    format: Format
+    partner: int
 
     @classmethod
-    def of(cls, x: Array, windows: Windows, pixels: float, span: int) -> "Source":
-        copies = windows.padded or x.dtype != np.float32
+    def of(
+        cls, x: Array, windows: Windows, pixels: float, span: int, format: Format, paired: int
+    ) -> "Source":
+        """Words pair the two halves of the axis ``paired``. An odd one's middle is in both."""
+        (batch, *shape), x_pitches = x.shape, list(pitches_of(*x.shape[1:]))
+        partner = x.shape[paired] // 2 * math.prod(shape[paired:])
+        batch = batch if paired else cdiv(batch, format.group)
+        copies = windows.padded or x.dtype != np.float32 or format != FLOAT32
+        if windows.taps == 1 and not any(axis.before or axis.padded for axis in windows):
+            # Pixels that a stride skips are not worth copying.
+            x_pitches = np.multiply(x_pitches, (1, *windows.stride)).tolist()
+            windows = Windows(*map(Axis, windows.output_size))
         # A box smaller than its margin would spend its time copying.
         least = [2 * (axis.span - axis.stride) // axis.stride * copies for axis in windows]
-        boxes = Boxes.of((len(x), *windows.output_size), pixels, least)
-        return cls(windows, boxes, x.shape[3], span, copies)
+        boxes = Boxes.of((batch, *windows.output_size), pixels, least)
+        return cls(windows, boxes, tuple(x_pitches), span, copies, format, partner)
 
     @property
     def _patch_size(self) -> tuple[int, int]:
@@ -99,12 +115,12 @@ class Source(NamedTuple):
         return rows.reach(self.boxes.rows.size), columns.reach(self.boxes.columns.size)
 
     @property
-    def pitches(self) -> tuple[int, int, int]:
+    def pitches(self) -> tuple[int, ...]:
         if self.copies:
             # A tile's pixels must not all fall in one set of the cache.
             crowded = self.span % (4 * LINE_FLOATS) == 0
             return pitches_of(*self._patch_size, odd_lines(self.span) if crowded else self.span)
-        return pitches_of(*self.windows.input_size, self.channels)
+        return self.x_pitches
 
     @property
     def last_window(self) -> int:
@@ -120,7 +136,7 @@ class Source(NamedTuple):
 
     def scratch_shapes(self) -> list[Any]:
         patch = self.boxes.images.size * self.pitches[0] if self.copies else 1
-        return [floats(patch), table_shape(self.boxes.pixels)]
+        return [jax.ShapeDtypeStruct((patch,), self.format.word), table_shape(self.boxes.pixels)]
 
     def depth_offsets(self, depth: int) -> np.ndarray:
         """The offsets of each tap's channels, in the kernel's order."""
@@ -154,10 +170,10 @@ class Source(NamedTuple):
     ) -> None:
         (height, width), columns = self.windows.input_size, self._patch_size[1]
         first_image, top, left = corner
-        x_pitches, parts = pitches_of(height, width, self.channels), channel_parts(self.span)
+        x_pitches, parts = self.x_pitches, channel_parts(self.span)
         margin = clip(-left, 0, columns)
         lanes = current_cpu().lanes
-        in_runs = self.span == self.channels < lanes <= min(width, columns)  # They fill vectors.
+        in_runs = self.span == x_pitches[2] < lanes <= min(width, columns)  # They fill vectors.
         across = clip(width - left, margin, columns) - margin
 
         @loop(extent[0])
@@ -169,9 +185,11 @@ class Source(NamedTuple):
                 target = dot((image, row, 0), self.pitches)
 
                 def copy(column: Index, start: Index, size: int) -> None:
-                    at = source + column * self.channels + start
+                    at = source + column * x_pitches[2] + start
                     to = target + (margin + column) * self.pitches[2] + start
-                    patch_ref[pl.ds(to, size)] = wide(x_ref[pl.ds(at, size)])
+                    halves = [at, at + self.partner][: self.format.group]
+                    words = self.format.pack([x_ref[pl.ds(half, size)] for half in halves])
+                    patch_ref[pl.ds(to, size)] = words
 
                 runs = divide(inside, lanes) if in_runs else 0
                 loop(runs)(lambda run: copy(run * lanes, 0, lanes * self.span))
@@ -187,4 +205,4 @@ class Source(NamedTuple):
                     @loop(parts.blocks)
                     def _(part: Index) -> None:
                         to = target + column * self.pitches[2] + parts.start(part)
-                        patch_ref[pl.ds(to, parts.size)] = jnp.zeros(parts.size)
+                        patch_ref[pl.ds(to, parts.size)] = jnp.zeros(parts.size, patch_ref.dtype)

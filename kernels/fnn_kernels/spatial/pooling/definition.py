@@ -25,7 +25,7 @@ def _pixels(x: Array) -> Array:
 
 def maximum(x: Array, *, windows: Windows) -> Array:
     # XLA's windowed maximum drops NaN on the CPU for some shapes.
-    has_nan = _reduce(jnp.isnan(x), False, lax.bitwise_or, windows)
+    has_nan = _reduce(jnp.isnan(x).astype(x.dtype), -np.inf, lax.max, windows) > 0
     return jnp.where(has_nan, np.nan, _reduce(x, -np.inf, lax.max, windows))
 
 

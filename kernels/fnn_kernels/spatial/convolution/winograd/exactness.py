@@ -7,6 +7,9 @@ the neighbours of a huge value, and spread a NaN. So:
 - A result whose window holds only zeros is set to zero.
 - Any other that is not clearly above the noise is computed again by the plain sum. In ordinary
   data that is about one in 30,000.
+
+With int16 products the noise is far larger, and that rule would cost too much. It then holds only
+for channels whose weights have one sign, and for tiles whose results are mostly noise.
 """
 
 import functools
@@ -41,19 +44,24 @@ from fnn_kernels.spatial.convolution.winograd.transforms import Load
 # the worst seen over dense, sparse and constant inputs and weights.
 _NOISE = 2.0**-20
 _DRIFT = 0.4  # Weights that lean to one sign make partial sums grow, and round more.
-_LOST_SQUARES = 2.0**-110  # More than underflow can take from a sum of squares.
+_LEAST_SQUARES = 2.0**-112  # A smaller sum of squares has lost too much to underflow.
+# With int16 products: how much larger that bound is, and how many times the first bound a tile's
+# typical result must be, for an error of under 4%. Ordinary tiles have twenty times as much.
+_INTEGER_NOISE, _INTEGER_SIGNAL = 1024, 640
 _CHAINS = 4
 
 
-def channel_sizes(packed: Array, chunk: Cover) -> Array:
-    """``[panels, width]``: how much noise the weights of each output channel let through."""
+def channel_sizes(packed: Array, chunk: Cover, narrow: bool) -> Array:
+    """``[2, panels, width]``: each output channel's share of the noise, and its largest weight."""
     panels, _, _, width = packed.shape
     block = Cover.of(panels, panels / steps_for(packed.size * 4 / current_cpu().lanes))
-    kernel = functools.partial(_sizes_kernel, block, chunk)
-    return cpu_call(kernel, floats(panels, width), grid=block.blocks)(packed)
+    kernel = functools.partial(_sizes_kernel, block, chunk, narrow)
+    return cpu_call(kernel, floats(2, panels, width), grid=block.blocks)(packed)
 
 
-def _sizes_kernel(block: Cover, chunk: Cover, packed_ref: Ref, sizes_ref: Ref) -> None:
+def _sizes_kernel(
+    block: Cover, chunk: Cover, narrow: bool, packed_ref: Ref, sizes_ref: Ref
+) -> None:
     _, taps, _, width = packed_ref.shape
     zeros = jnp.zeros(width)
 
@@ -61,20 +69,22 @@ def _sizes_kernel(block: Cover, chunk: Cover, packed_ref: Ref, sizes_ref: Ref) -
     def _(i: Index) -> None:
         panel = block.start(pl.program_id(0)) + i
 
-        def add_chunk(index: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_chunk(index: Index, state: tuple[Array, ...]) -> tuple[Array, ...]:
             tap, part = unravel(index, (taps, chunk.blocks))
 
-            def add(k: Index, inner: tuple[Array, Array]) -> tuple[Array, Array]:
-                weights = packed_ref[panel, tap, chunk.start(part) + k]
-                return jnp.where(inner[0] > abs(weights), inner[0], abs(weights)), inner[
-                    1
-                ] + weights
+            def add(k: Index, inner: tuple[Array, ...]) -> tuple[Array, ...]:
+                (low, high, total), new = inner, packed_ref[panel, tap, chunk.start(part) + k]
+                return jnp.where(low < new, low, new), jnp.where(high > new, high, new), total + new
 
-            largest, total = fold(chunk.size, add, (state[0], zeros))
-            return largest, jnp.maximum(state[1], abs(total))  # A NaN comes through the total.
+            low, high, total = fold(chunk.size, add, (*state[:2], zeros))
+            return low, high, jnp.maximum(state[2], abs(total))  # A NaN comes through the total.
 
-        largest, total = fold(taps * chunk.blocks, add_chunk, (zeros, zeros))
-        sizes_ref[panel] = largest + _DRIFT * jnp.maximum(total - chunk.size**0.5 * largest, 0)
+        low, high, total = fold(taps * chunk.blocks, add_chunk, (zeros, zeros, zeros))
+        sizes_ref[1, panel] = largest = jnp.maximum(high, -low)
+        size = largest + _DRIFT * jnp.maximum(total - chunk.size**0.5 * largest, 0)
+        if narrow:
+            size = jnp.where((low == 0) | (high == 0), size + largest * _INTEGER_NOISE, size)
+        sizes_ref[0, panel] = size
 
 
 def column_noise(algorithms: Sequence[Algorithm]) -> np.ndarray:
@@ -90,6 +100,7 @@ def scratch_shapes(algorithms: Sequence[Algorithm], tiles: int, vectors: int) ->
         integers(tiles, columns),
         integers(columns, vectors, lanes),
         integers(lanes),
+        floats(lanes),
     ]
 
 
@@ -103,14 +114,17 @@ class Watch(NamedTuple):
             all zero within the column's reach.
         marks_ref: For each column and channel of one tile, a bit for each row to compute again.
         any_ref: The union of those marks.
+        excess_ref: With ``narrow`` products, by how much the tile's results exceed their noise.
     """
 
     algorithms: Sequence[Algorithm]
+    narrow: bool
     noise_ref: Ref
     lengths_ref: Ref
     occupied_ref: Ref
     marks_ref: Ref
     any_ref: Ref
+    excess_ref: Ref
 
     def survey(self, slot: Index, load: Load, vectors: Cover) -> None:
         """Notes a tile's size, and which of its pixels are zero."""
@@ -129,8 +143,8 @@ class Watch(NamedTuple):
 
         squares, rows = fold(down.inputs, add_row, (jnp.zeros(vectors.size), blank))
         total = squares.sum()
-        # Infinity becomes NaN, which no result exceeds.
-        self.lengths_ref[slot] = jnp.sqrt(total + _LOST_SQUARES) + (total - total)
+        measurable = (total > _LEAST_SQUARES) & (total < np.inf)  # No result exceeds a NaN.
+        self.lengths_ref[slot] = jnp.where(measurable, jnp.sqrt(total), np.nan)
         occupied = jnp.unstack(lax.reduce_or(rows, (1,)))
         for column, reach in enumerate(across.windows_read):
             reached = (occupied[i] for i in np.flatnonzero(reach))
@@ -139,44 +153,58 @@ class Watch(NamedTuple):
     def start(self) -> None:
         """Begins a tile's results."""
         self.any_ref[...] = jnp.zeros(self.any_ref.shape, np.int32)
+        self.excess_ref[...] = jnp.zeros(self.excess_ref.shape)
+
+    def _live(self, occupied: Array) -> list[Array]:
+        """For each row of results, whether its window holds anything but zeros."""
+        down = self.algorithms[0]
+        reaches = (down.windows_read << np.arange(down.inputs)).sum(1).tolist()
+        return [occupied & reach != 0 for reach in reaches]
 
     def screen(
         self, slot: Index, column: Index, width: int
     ) -> Callable[[Index, Sequence[Array], Array], list[Array]]:
         """``screen(vector, values, sizes)`` zeroes and marks one column of a tile's results."""
-        down, lanes = self.algorithms[0], pl.ds(0, width)
+        gains, lanes = self.algorithms[0].gains.tolist(), pl.ds(0, width)
         noise = self.lengths_ref[slot] * self.noise_ref[column]
-        occupied = jnp.full(width, self.occupied_ref[slot, column])
-        reaches = (down.windows_read << np.arange(down.inputs)).sum(1).tolist()
+        lives = self._live(jnp.full(width, self.occupied_ref[slot, column]))
 
         def run(vector: Index, values: Sequence[Array], sizes: Array) -> list[Array]:
-            marks, results = jnp.zeros(width, np.int32), []
-            bound, zero = sizes * noise, sizes - sizes  # NaN for a weight that is not finite.
-            for row, (value, gain) in enumerate(zip(values, down.gains.tolist(), strict=True)):
-                live = occupied & reaches[row] != 0
+            marks, excess, results = jnp.zeros(width, np.int32), jnp.zeros(width), []
+            bound, signal = sizes[0] * noise, sizes[1] * (noise * _INTEGER_SIGNAL)
+            zero = sizes[0] - sizes[0]  # NaN for a weight that is not finite.
+            for row, (value, gain, live) in enumerate(zip(values, gains, lives, strict=True)):
                 doubtful = live & ~(abs(value) >= bound * gain)
                 marks = lax.select(doubtful, marks | (1 << row), marks)
                 results.append(lax.select(live, value, zero))
+                if self.narrow:
+                    excess = lax.select(live, excess + (abs(value) - signal * gain), excess)
             self.marks_ref[column, vector, lanes] = marks
             self.any_ref[lanes] |= marks
+            if self.narrow:
+                self.excess_ref[lanes] += excess
             return results
 
         return run
 
     def each_marked(
-        self, shape: Sequence[Index], width: int, visit: Callable[[Index, Index, Index], None]
+        self, slot: Index, shape: Sequence[Index], width: int, visit: Callable[..., None]
     ) -> None:
         """Visits each marked ``(row, column, vector)`` of a tile with so many of each."""
         rows, columns, vectors = shape
+        drowned = self.narrow and self.excess_ref[pl.ds(0, width)].sum() < 0
 
         def union(ref: Ref) -> Array:
             return lax.reduce_or(ref[pl.ds(0, width)], (0,))
 
-        @loop(jnp.where(union(self.any_ref) == 0, 0, columns))
+        @loop(jnp.where((union(self.any_ref) != 0) | drowned, columns, 0))
         def _(column: Index) -> None:
+            lives = self._live(self.occupied_ref[slot, column]) if self.narrow else []
+            also = sum((live & drowned) * (1 << row) for row, live in enumerate(lives))
+
             @loop(vectors)
             def _(vector: Index) -> None:
-                marks = union(self.marks_ref.at[column, vector])
+                marks = union(self.marks_ref.at[column, vector]) | also
 
                 @loop(jnp.where(marks == 0, 0, rows))
                 def _(row: Index) -> None:

@@ -9,26 +9,29 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import (
+    LINE_FLOATS,
     Cover,
     Index,
     Ref,
     cdiv,
     divide,
-    floats,
     loop,
     minimum,
+    odd_lines,
     round_up,
 )
+from fnn_kernels.blocks.narrow import Format
 from fnn_kernels.compiler import cpu_call, prefetch
 from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.ending import Ending, Target
-from fnn_kernels.spatial.convolution.winograd import exactness
+from fnn_kernels.spatial.convolution.winograd import exactness, integers
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.convolution.winograd.tiles import Tile, locate, pixel_loader
 from fnn_kernels.spatial.convolution.winograd.transforms import (
@@ -50,6 +53,7 @@ class Plan(NamedTuple):
         block: The panels in a step, within a group.
         sweep: The panels whose products are kept at once.
         in_advance: Whether the kernel is transformed once beforehand, rather than by each step.
+        format: ``FLOAT32`` or ``INT16``, which needs an even chunk.
     """
 
     algorithms: tuple[Algorithm, Algorithm]
@@ -60,14 +64,36 @@ class Plan(NamedTuple):
     block: Cover
     sweep: int
     in_advance: bool
+    format: Format
 
     @property
     def slots(self) -> int:
         return round_up(self.tiles.size, self.height)
 
     @property
+    def words(self) -> int:
+        """In a chunk."""
+        return self.chunk.size // self.format.group
+
+    @property
     def input_planes(self) -> Planes:
-        return Planes.of(self.algorithms, self.slots * self.chunk.size)
+        return Planes.of(self.algorithms, self.slots * self.words)
+
+    @property
+    def tile_planes(self) -> Planes:
+        """One tile's chunk, on its way to int16."""
+        return Planes(*self.input_planes[:2], round_up(self.chunk.size, LINE_FLOATS))
+
+    @property
+    def kernel_words(self) -> int:
+        """In one plane of a panel's chunk, as it is multiplied."""
+        if self.format.is_integer:
+            return odd_lines(integers.packed_size(self.chunk.size, self.channels.width))
+        return self.kernel_planes.pitch
+
+    def repeated(self, index: Index) -> Index:
+        """How many of a chunk's channels the one before has covered."""
+        return self.chunk.size - self.chunk.fresh(index)
 
     @property
     def kernel_planes(self) -> Planes:
@@ -81,17 +107,22 @@ class Plan(NamedTuple):
 def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]:
     channels, chunks, stage = plan.channels, plan.chunk.blocks, stage_shape(plan.algorithms)
     flat = packed.reshape(channels.panels, -1, channels.depth * channels.width)
+    planes, narrow = plan.input_planes.shape[0], plan.format.is_integer
+
+    def words(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, plan.format.word)
+
     transformed = None
     if plan.in_advance:
         transformed = cpu_call(
-            partial(_filter_kernel, plan.algorithms, plan.chunk),
-            floats(channels.panels, chunks, *plan.kernel_planes.shape),
+            partial(_filter_kernel, plan._replace(tiles=Cover(1, 1), block=Cover(1, 1))),
+            words(channels.panels, chunks, planes, plan.kernel_words),
             grid=(channels.panels, chunks),
-            scratch_shapes=[stage],
+            scratch_shapes=[stage, plan.kernel_planes.shape if narrow else (1,)],
         )(flat)
     shape = len(x), *(each.target_size for each in plan.algorithms), channels.written
     vectors = plan.sweep * vector_cover(channels.width).blocks
-    sizes = exactness.channel_sizes(packed, plan.chunk)
+    sizes = exactness.channel_sizes(packed, plan.chunk, narrow)
     noise = exactness.column_noise(plan.algorithms)
     return cpu_call(
         partial(_winograd_kernel, plan, ending.options),
@@ -99,9 +130,12 @@ def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]
         grid=(channels.groups, plan.block.blocks, plan.tiles.blocks),
         scratch_shapes=[
             stage,
-            (chunks, *plan.input_planes.shape),
+            words(chunks, *plan.input_planes.shape),
             (1,) if plan.in_advance else plan.kernel_planes.shape,
             plan.product_planes.shape,
+            plan.tile_planes.shape if narrow else (1,),
+            (chunks, plan.slots, 2, planes) if narrow else (1,),
+            words(plan.kernel_words if narrow else 1),
             *exactness.scratch_shapes(plan.algorithms, plan.tiles.size, vectors),
         ],
     )(x, flat, packed, transformed, sizes, noise, *ending.arrays(*shape))
@@ -128,20 +162,31 @@ def _transform_filter(
     )
 
 
+def _pack_filter(plan: Plan, index: Index, plane_ref: Ref, words_ref: Ref) -> None:
+    blank = 0, plan.repeated(index)
+    integers.pack_columns(plane_ref, words_ref, plan.chunk.size, plan.channels.width, blank)
+
+
 def _filter_kernel(
-    algorithms: Sequence[Algorithm], chunk: Cover, packed_ref: Ref, result_ref: Ref, stage_ref: Ref
+    plan: Plan, packed_ref: Ref, result_ref: Ref, stage_ref: Ref, floats_ref: Ref
 ) -> None:
-    panel, index = pl.program_id(0), pl.program_id(1)
-    planes_ref = result_ref.at[panel, index]
-    _transform_filter(algorithms, chunk, index, packed_ref.at[panel], planes_ref, stage_ref)
+    panel, index, narrow = pl.program_id(0), pl.program_id(1), plan.format.is_integer
+    planes_ref = floats_ref if narrow else result_ref.at[panel, index]
+    _transform_filter(
+        plan.algorithms, plan.chunk, index, packed_ref.at[panel], planes_ref, stage_ref
+    )
+
+    @loop(planes_ref.shape[0] * narrow)
+    def _(plane: Index) -> None:
+        _pack_filter(plan, index, planes_ref.at[plane], result_ref.at[panel, index, plane])
 
 
 def _winograd_kernel(plan: Plan, ending: Ending, *refs: Ref) -> None:
     group, block, tile_block = (pl.program_id(axis) for axis in range(3))
     tiles = tile_block * plan.tiles.size, plan.tiles.fresh(tile_block)
     target, scratch = ending.bind(refs[6:])
-    watch = exactness.Watch(plan.algorithms, refs[5], *scratch[4:])
-    step = _Step(plan, target, watch, group * plan.channels.depth, *tiles, *refs[:5], *scratch[:4])
+    watch = exactness.Watch(plan.algorithms, plan.format.is_integer, refs[5], *scratch[7:])
+    step = _Step(plan, target, watch, group * plan.channels.depth, *tiles, *refs[:5], *scratch[:7])
     panels = plan.block.fresh(block)
     loop(step.tiles)(step.transform_input)
 
@@ -177,12 +222,15 @@ class _Step:
     inputs_ref: Ref
     filter_ref: Ref
     products_ref: Ref
+    tile_ref: Ref
+    steps_ref: Ref
+    words_ref: Ref
 
     def _locate(self, slot: Index) -> Tile:
         return locate(self.plan.algorithms, self.x_ref.shape[0], self.first_tile + slot)
 
     def transform_input(self, slot: Index) -> None:
-        algorithms, chunk, tile = self.plan.algorithms, self.plan.chunk, self._locate(slot)
+        plan, chunk, tile = self.plan, self.plan.chunk, self._locate(slot)
         vectors, upcoming = vector_cover(chunk.size), self._locate(slot + 1).reads
         loader = partial(pixel_loader, self.x_ref, tile.reads)
         every = vector_cover(chunk.total)
@@ -190,52 +238,69 @@ class _Step:
 
         @loop(chunk.blocks)
         def _(index: Index) -> None:
-            source, target = self.channel + chunk.start(index), slot * chunk.size
+            source, target = self.channel + chunk.start(index), slot * plan.words
             load = loader(lambda v: source + vectors.start(v), vectors.size, upcoming)
-            store = self.plan.input_planes.storer(
-                self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
-            )
-            matrices = [each.matrices.data for each in algorithms]
+            if plan.format.is_integer:
+                store = plan.tile_planes.storer(self.tile_ref, vectors.start, vectors.size)
+            else:
+                store = plan.input_planes.storer(
+                    self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
+                )
+            matrices = [each.matrices.data for each in plan.algorithms]
             transform(matrices, vectors.blocks, vectors.size, load, store, self.stage_ref)
+            if plan.format.is_integer:
+                words_ref = self.inputs_ref.at[index, :, pl.ds(target, plan.words)]
+                floats_ref = self.tile_ref.at[:, : chunk.size]
+                integers.pack_rows(floats_ref, words_ref, self.steps_ref.at[index, slot])
 
     def multiply(self, index: Index, first_panel: Index, panel: Index) -> None:
         """Adds one chunk of input channels to one panel's products."""
-        plan, chunk, height = self.plan, self.plan.chunk, self.plan.height
+        plan, words, height = self.plan, self.plan.words, self.plan.height
         if plan.in_advance:
             kernel_ref = self.transformed_ref.at[first_panel + panel, index]
         else:
             kernel_ref, panel_ref = self.filter_ref, self.flat_ref.at[first_panel + panel]
-            _transform_filter(plan.algorithms, chunk, index, panel_ref, kernel_ref, self.stage_ref)
-        repeated = index * chunk.size - chunk.start(index) if chunk.total % chunk.size else 0
-        width = plan.channels.width
+            _transform_filter(
+                plan.algorithms, plan.chunk, index, panel_ref, kernel_ref, self.stage_ref
+            )
+        width, narrow = plan.channels.width, plan.format.is_integer
+        skipped = 0 if narrow else plan.repeated(index)
         pace = cdiv(width, plan.slots // height)
 
         @loop(plan.input_planes.shape[0])
         def _(plane: Index) -> None:
-            plane_ref = self.inputs_ref.at[index, plane]
+            plane_ref, weights_ref = self.inputs_ref.at[index, plane], kernel_ref.at[plane]
+            if narrow and not plan.in_advance:
+                _pack_filter(plan, index, weights_ref, self.words_ref)
+                weights_ref = self.words_ref
 
             @loop(divide(self.tiles + (height - 1), height))
             def _(tile: Index) -> None:
                 top = tile * height
-                left = top * chunk.size + repeated
+                left = top * words + skipped
                 following = jnp.where(
-                    top + height < self.tiles, left + height * chunk.size, plan.input_planes.pitch
+                    top + height < self.tiles, left + height * words, plan.input_planes.pitch
                 )
 
                 def row(k: Index) -> Array:
                     # Between them, this plane's tiles fetch the next plane of the kernel.
                     if plan.in_advance:
-                        prefetch(kernel_ref, (plane + 1, (tile * chunk.size + k) * pace))
+                        prefetch(kernel_ref, (plane + 1, (tile * words + k) * pace))
                     if plan.slots > 2 * height:  # Fewer stay in cache.
                         prefetch(plane_ref, following + k * height)
-                    return kernel_ref[plane, pl.ds((repeated + k) * width, width)]
+                    return weights_ref[pl.ds((skipped + k) * width, width)]
 
-                total = register_tile.product(
-                    chunk.fresh(index),
-                    lambda k: plane_ref[pl.ds(left + k, height, chunk.size)],
-                    row,
-                    jnp.zeros((height, width)),
-                )
+                def column(k: Index) -> Array:
+                    return plane_ref[pl.ds(left + k, height, words)]
+
+                def steps() -> Array:
+                    return self.steps_ref[index, pl.ds(top, height), 0, plane]
+
+                if narrow:
+                    total = integers.product(words, column, row, (height, width), steps)
+                else:
+                    zeros = jnp.zeros((height, width))
+                    total = register_tile.product(plan.chunk.fresh(index), column, row, zeros)
                 start = (panel * plan.slots + top) * width
                 register_tile.accumulate(self.products_ref.at[plane], start, total, index == 0)
 
@@ -254,7 +319,7 @@ class _Step:
                 part = pl.ds(vectors.channel(vector), vectors.width)
                 later = upcoming.rows.whole(), upcoming.columns.position(j)
                 prefetch(self.target.ref, (upcoming.image, *later, part.start))
-                sums = screen(vector, values, self.sizes_ref[vectors.place(vector)])
+                sums = screen(vector, values, self.sizes_ref[:, *vectors.place(vector)])
                 # Rows past the edge land on the last row, which is written after them.
                 pixels = [(tile.image, row, column) for row in rows]
                 self.target.write(pixels[::-1], part, jnp.stack(sums[::-1]))
@@ -276,4 +341,4 @@ class _Step:
             part = pl.ds(vectors.channel(vector), vectors.width)
             self.target.write([(tile.image, *pixel)], part, sums[None])
 
-        self.watch.each_marked((height, columns, vectors.total), vectors.width, mend)
+        self.watch.each_marked(slot, (height, columns, vectors.total), vectors.width, mend)

@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, Index, Ref, floats, loop, round_up, share
+from fnn_kernels.blocks.narrow import Format
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.reductions.sums import column_sums
 from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.winograd import integers
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.convolution.winograd.tiles import locate, pixel_loader
 from fnn_kernels.spatial.convolution.winograd.transforms import (
@@ -37,6 +41,7 @@ class Plan(NamedTuple):
         chunk: The input channels in a step, within a group.
         height: The rows of a register tile.
         block: The panels in a step, within a group.
+        format: ``FLOAT32`` or ``INT16``, which needs an even number of tiles.
     """
 
     algorithms: tuple[Algorithm, Algorithm]
@@ -46,6 +51,7 @@ class Plan(NamedTuple):
     chunk: Cover
     height: int
     block: Cover
+    format: Format
 
     @property
     def slots(self) -> int:
@@ -68,11 +74,17 @@ def kernel_gradient(x: Array, dy: Array, plan: Plan) -> Array:
     """``[*window, depth, output channels]``."""
     channels, planes = plan.channels, (plan.input_planes, plan.dy_planes, plan.sum_planes)
     window = (each.axis.taps for each in plan.algorithms)
+    lines = plan.chunk.size, channels.width
+    words = [integers.packed_size(plan.tiles.size, count) + plan.height for count in lines]
     sums = cpu_call(
         partial(_winograd_gradient_kernel, plan=plan),
         floats(plan.parts, *window, channels.depth, channels.written),
         grid=(plan.parts, channels.groups, plan.chunk.blocks, plan.block.blocks),
-        scratch_shapes=[stage_shape(plan.algorithms), *(each.shape for each in planes)],
+        scratch_shapes=[
+            stage_shape(plan.algorithms),
+            *(each.shape for each in planes),
+            *(jax.ShapeDtypeStruct((size,), np.int32) for size in words),
+        ],
     )(x, dy)
     return column_sums(sums)
 
@@ -85,7 +97,7 @@ def _winograd_gradient_kernel(
     inputs_ref: Ref,
     cotangents_ref: Ref,
     sums_ref: Ref,
-    *,
+    *words_refs: Ref,
     plan: Plan,
 ) -> None:
     algorithms, channels, chunk = plan.algorithms, plan.channels, plan.chunk
@@ -132,7 +144,7 @@ def _winograd_gradient_kernel(
                 stage_ref,
             )
 
-        _sum_planes(inputs_ref, cotangents_ref, sums_ref, plan, panels, tiles, turn)
+        _sum_planes(inputs_ref, cotangents_ref, sums_ref, words_refs, plan, panels, tiles, turn)
 
     outputs = PanelVectors(channels, first_panel, panels, plan.block.size, plan.slots)
 
@@ -156,28 +168,46 @@ def _sum_planes(
     inputs_ref: Ref,
     cotangents_ref: Ref,
     sums_ref: Ref,
+    words_refs: Sequence[Ref],
     plan: Plan,
     panels: Index,
     tiles: Index,
     turn: Index,
 ) -> None:
-    height, width = plan.height, plan.channels.width
+    height, width, size = plan.height, plan.channels.width, plan.tiles.size
+
+    def as_multiplied(ref: Ref, words_ref: Ref, lines: int) -> Ref:
+        if not plan.format.is_integer:
+            return ref
+        integers.pack_columns(ref, words_ref, size, lines, (tiles, size - tiles))
+        return words_ref
 
     @loop(inputs_ref.shape[0])
     def _(plane: Index) -> None:
+        left_ref = as_multiplied(inputs_ref.at[plane], words_refs[0], plan.chunk.size)
+
         @loop(panels)
         def _(panel: Index) -> None:
-            first = panel * plan.tiles.size
+            panel_ref = cotangents_ref.at[plane, pl.ds(panel * size * width, size * width)]
+            right_ref = as_multiplied(panel_ref, words_refs[1], width)
 
             @loop(plan.slots // height)
             def _(tile: Index) -> None:
                 top = tile * height
-                total = register_tile.product(
-                    tiles,
-                    lambda t: inputs_ref[plane, pl.ds(t * plan.chunk.size + top, height)],
-                    lambda t: cotangents_ref[plane, pl.ds((first + t) * width, width)],
-                    jnp.zeros((height, width)),
-                )
+
+                def column(t: Index) -> Array:
+                    return left_ref[pl.ds(t * plan.chunk.size + top, height)]
+
+                def row(t: Index) -> Array:
+                    return right_ref[pl.ds(t * width, width)]
+
+                def steps() -> Array:
+                    return integers.steps_of(column(size // 2))
+
+                if plan.format.is_integer:
+                    total = integers.product(size // 2, column, row, (height, width), steps)
+                else:
+                    total = register_tile.product(tiles, column, row, jnp.zeros((height, width)))
                 register_tile.accumulate(
                     sums_ref.at[plane], (panel * plan.slots + top) * width, total, turn == 0
                 )

@@ -6,11 +6,12 @@ on the shape alone. The blocking may depend on the cores too, where it changes n
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import Cover, cdiv, even_size, round_up, steps_for
+from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.dispatch.operation import frozen_size, weights_are_frozen
 from fnn_kernels.reductions.sums import count_parts
@@ -28,6 +29,8 @@ _MANY_TILES = 128  # So many repay transforming the kernel for them alone.
 _PART_TILES = 256  # So many repay writing a partial sum and reading it back.
 # In second-level caches: what the next level surely holds, and what it may.
 _NEAR, _FAR = 8, 32
+_INTEGER_SHARE = 0.56  # Of the time that the products take in float32.
+_PACKING = 1.5  # To scale a vector and convert it to int16.
 _MEMORY_CYCLES = 10  # To read a vector from main memory.
 
 
@@ -37,6 +40,7 @@ class _Job(NamedTuple):
     algorithms: tuple[Algorithm, Algorithm]
     batch: int
     channels: Channels
+    format: Format
 
     @property
     def tiles(self) -> int:
@@ -58,7 +62,7 @@ class _Job(NamedTuple):
     def kernel_caches(self) -> float:
         """The size of the transformed kernel, in second-level caches."""
         floats = self.planes * self.channels.depth * self.channels.written
-        return floats / current_cpu().cache_floats
+        return floats / self.format.group / current_cpu().cache_floats
 
     def transform_cycles(self, matrix: str, *, transposed: bool = False) -> float:
         """For one vector of channels: each value is stored after either pass."""
@@ -78,10 +82,14 @@ class _Job(NamedTuple):
         per_output = self.transform_cycles("output") + self.planes / 2
         per_weight = self.transform_cycles("filter") + self.planes
         multiply = slots * self.planes / 2 * (1 + 5 / self.channels.depth)
+        if self.format.is_integer:
+            multiply *= _INTEGER_SHARE
+            per_input += self.planes * _PACKING
+            per_weight += self.planes * _PACKING
         if weights_are_frozen():  # They need only be read, which overlaps with multiplying.
             growth = self.planes / math.prod(each.axis.taps for each in self.algorithms)
             caches = frozen_size() * growth / current_cpu().cache_floats
-            reading = self.planes * _MEMORY_CYCLES * (caches > _FAR)
+            reading = self.planes / self.format.group * _MEMORY_CYCLES * (caches > _FAR)
             per_weight = max(reading - multiply, 0) + self.planes / 2
         return self._cycles(
             multiply,
@@ -96,8 +104,13 @@ class _Job(NamedTuple):
         per_output = self.transform_cycles("output", transposed=True) * cdiv(
             depth, _GRADIENT_CHANNELS
         )
+        multiply = (self.tiles + 5) * self.planes / 2 * 1.1 * slots / depth
+        if self.format.is_integer:
+            multiply *= _INTEGER_SHARE
+            per_input += self.planes * _PACKING * cdiv(outputs, _GRADIENT_CHANNELS)
+            per_output += self.planes * _PACKING * cdiv(depth, _GRADIENT_CHANNELS)
         return self._cycles(
-            (self.tiles + 5) * self.planes / 2 * 1.1 * slots / depth,
+            multiply,
             self.input_vectors * per_input + self.output_vectors * per_output + 150,
             self.transform_cycles("filter", transposed=True) + 2 * self.planes,
         )
@@ -112,27 +125,39 @@ def _axis_algorithms(axis: Axis, transposed: bool) -> Iterator[Algorithm]:
             yield algorithm
 
 
-def _jobs(windows: Windows, batch: int, channels: Channels, transposed: bool) -> list[_Job]:
+def _jobs(
+    windows: Windows, batch: int, channels: Channels, transposed: bool, formats: Sequence[Format]
+) -> list[_Job]:
+    if not formats:
+        return []
     rows, columns = (_axis_algorithms(axis, transposed) for axis in windows)
     return [
-        _Job((down, across), batch, channels)
-        for down, across in itertools.product(rows, columns)
+        _Job((down, across), batch, channels, format)
+        for down, across, format in itertools.product(rows, columns, formats)
         if down.windows * across.windows > 1
     ]
 
 
 def plan_forward(
-    windows: Windows, batch: int, channels: Channels, *, transposed: bool, beat: float = math.inf
+    windows: Windows,
+    batch: int,
+    channels: Channels,
+    formats: Sequence[Format] = (FLOAT32,),
+    *,
+    transposed: bool,
+    beat: float = math.inf,
 ) -> forward.Plan | None:
     """The best plan for the output or the input's gradient, if any takes under ``beat`` cycles."""
-    job = min(_jobs(windows, batch, channels, transposed), key=_Job.forward_cycles, default=None)
+    formats = [each for each in formats if channels.depth % each.group == 0]
+    jobs = _jobs(windows, batch, channels, transposed, formats)
+    job = min(jobs, key=_Job.forward_cycles, default=None)
     if job is None or job.forward_cycles() * _MARGIN >= beat:
         return None
     cpu, panels, caches = current_cpu(), channels.cover.blocks, job.kernel_caches
     many = job.tiles > _MANY_TILES
     worth = _FAR if many else _NEAR if job.tiles > _MANY_TILES / 4 else 1
     in_advance = weights_are_frozen() or caches < worth
-    height = register_tile.tile_rows(channels.width, None if many else job.tiles)
+    height = register_tile.tile_rows(channels.width, None if many else job.tiles, job.format)
 
     # Each block of tiles reads or transforms the whole kernel. Where that comes from a nearby
     # cache, small blocks keep the planes there too.
@@ -150,20 +175,29 @@ def plan_forward(
     cuts = 1 if steps >= 4 * cores else cores // math.gcd(steps, cores)
     block = Cover(panels, cdiv(panels, cuts))
     sweep = even_size(block.size, _SWEEP_CHANNELS / channels.width)
-    chunk = Cover.of(channels.depth, _REGISTER_SUM, cpu.lanes)
-    return forward.Plan(job.algorithms, channels, tiles, height, chunk, block, sweep, in_advance)
+    chunk = Cover.of(channels.depth, _REGISTER_SUM, 2 if job.format.is_integer else cpu.lanes)
+    return forward.Plan(
+        job.algorithms, channels, tiles, height, chunk, block, sweep, in_advance, job.format
+    )
 
 
 def plan_gradient(
-    windows: Windows, batch: int, channels: Channels, *, beat: float = math.inf
+    windows: Windows,
+    batch: int,
+    channels: Channels,
+    formats: Sequence[Format] = (FLOAT32,),
+    *,
+    beat: float = math.inf,
 ) -> gradient.Plan | None:
     """The best plan for the kernel's gradient, if any takes under ``beat`` cycles."""
-    job = min(_jobs(windows, batch, channels, False), key=_Job.gradient_cycles, default=None)
+    job = min(
+        _jobs(windows, batch, channels, False, formats), key=_Job.gradient_cycles, default=None
+    )
     if job is None or job.gradient_cycles() * _MARGIN >= beat:
         return None
     cpu, panels = current_cpu(), channels.cover.blocks
     parts = count_parts(job.tiles // _PART_TILES, windows.taps * channels.depth * channels.written)
-    tiles = Cover(job.tiles, even_size(cdiv(job.tiles, parts), _REGISTER_SUM))
+    tiles = Cover(job.tiles, even_size(cdiv(job.tiles, parts), _REGISTER_SUM, job.format.group))
     parts = min(parts, tiles.blocks)
 
     chunk = Cover.of(channels.depth, _GRADIENT_CHANNELS, cpu.lanes)
@@ -180,5 +214,5 @@ def plan_gradient(
             block = Cover.of(panels, cdiv(block.size, 2))
         else:
             chunk = Cover.of(channels.depth, round_up(chunk.size // 2, cpu.lanes), cpu.lanes)
-    height = register_tile.tile_rows(channels.width, chunk.size)
-    return gradient.Plan(job.algorithms, channels, tiles, parts, chunk, height, block)
+    height = register_tile.tile_rows(channels.width, chunk.size, job.format)
+    return gradient.Plan(job.algorithms, channels, tiles, parts, chunk, height, block, job.format)
