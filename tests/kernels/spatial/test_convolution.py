@@ -4,62 +4,17 @@ import jax
 import numpy as np
 import pytest
 from fnn_kernels.compiler import TILE_SETS, current_cpu, interpreted, use_cpu
-from fnn_kernels.spatial.convolution import definition, direct, direct_gradient, kernels, scatter
-from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
-from fnn_kernels.spatial.convolution.ending import Ending
-from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
+from fnn_kernels.spatial.convolution import definition, kernels
+from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.winograd import plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
 from functional_nn import ops
 from tests.support import oracles
+from tests.support.convolutions import assert_right, by_choice, by_direct, by_winograd, operands
 from tests.support.guards import guarded_kernels
 
 SAME = Axis(13, 3, 1, 1, 1)
-
-
-def operands(rng, windows, batch, inputs, outputs, groups=1):
-    shapes = [
-        (batch, *windows.input_size, inputs * groups),
-        (*windows.window, inputs, outputs * groups),
-        (batch, *windows.output_size, outputs * groups),
-    ]
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def by_direct(x, kernel, dy, conv):
-    ahead = Channels.of(x.shape[3], dy.shape[3], conv.groups)
-    back = Channels.of(dy.shape[3], x.shape[3], conv.groups)
-    return (
-        direct.convolve(x, pack_kernel(kernel, ahead), Ending(), conv.windows, ahead)[0],
-        scatter.scatter(dy, kernel, Ending(), scatter.plan(conv.windows, len(x), back))[0],
-        direct_gradient.kernel_gradient(x, dy, conv.windows, ahead),
-    )
-
-
-def by_winograd(x, kernel, dy, conv):
-    def convolve(source, target, transposed):
-        channels = Channels.of(source.shape[3], target.shape[3], conv.groups)
-        plan = plans.plan_forward(conv.windows, len(x), channels, transposed=transposed)
-        packed = pack_kernel(kernel, channels, transpose=transposed)
-        return forward.convolve(source, packed, Ending(), plan)[0]
-
-    channels = Channels.of(x.shape[3], dy.shape[3], conv.groups)
-    plan = plans.plan_gradient(conv.windows, len(x), channels)
-    return convolve(x, dy, False), convolve(dy, x, True), gradient.kernel_gradient(x, dy, plan)
-
-
-def by_choice(x, kernel, dy, conv):
-    return (
-        kernels.convolve(x, kernel, conv=conv)[0],
-        kernels.convolve(dy, kernel, conv=conv, transposed=True)[0],
-        kernels.kernel_gradient(x, dy, conv=conv),
-    )
-
-
-def assert_right(results, arrays, conv):
-    wanted = oracles.convolution(*arrays, conv.windows, conv.groups)
-    for name, got, want in zip(("y", "dx", "dkernel"), results, wanted, strict=True):
-        assert oracles.relative_error(got, want) < 1e-5, (name, conv, [a.shape for a in arrays])
 
 
 def suits_winograd(windows):
@@ -90,6 +45,28 @@ def check_random_case(seed, method):
 @pytest.mark.parametrize("method", [by_direct, by_winograd, by_choice])
 def test_random_geometry_with_each_tile_set(method, seed):
     check_random_case(seed, method)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (Axis(9, 7, 1, 3, 3), Axis(70, 7, 1, 3, 3)),
+        (Axis(9, 3, 2, 0, 1), Axis(75, 2, 3, 4, -2)),
+        (Axis(), Axis(300, 100, 1, 99, 0)),  # Too long to unroll.
+    ],
+)
+def test_depthwise_rows_of_several_runs(rows, columns):
+    conv = Convolution(Windows(rows, columns), 21)
+    arrays = operands(np.random.default_rng(0), conv.windows, 3, 1, 1, 21)
+    with guarded_kernels():
+        assert_right(by_choice(*arrays, conv), arrays, conv)
+
+
+@pytest.mark.parametrize(("taps", "depth", "groups"), [(200_000, 1, 2), (40_000, 4, 1)])
+def test_a_long_window_is_summed_in_blocks(taps, depth, groups):
+    x = np.full((1, taps, depth * groups), 0.1, np.float32)
+    y = ops.conv1d(x, np.ones((taps, depth, 2), np.float32), padding="VALID", groups=groups)
+    np.testing.assert_allclose(y, np.full((1, 1, 2), 0.1 * taps * depth), 1e-5)
 
 
 def test_a_kernel_too_deep_for_the_cache_streams_past_the_input():

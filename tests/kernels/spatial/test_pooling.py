@@ -94,3 +94,13 @@ def test_bias_and_relu_gradients(shape):
     wanted = dy.astype(np.float64).sum((0, 1)), passed, passed.sum((0, 1))
     for got, want in zip(results, wanted, strict=True):
         assert oracles.relative_error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+def test_long_means_are_summed_in_blocks(implementation):
+    x = np.full((1, 1_000_000, 2), 0.1, np.float32)
+    for each in (x, x.reshape(1, -1, 1, 2)):
+        y = ops.global_avg_pool(each, implementation=implementation)
+        np.testing.assert_allclose(y, 0.1, 1e-5)
+    if implementation == "pallas":
+        np.testing.assert_allclose(ops.avg_pool1d(x, 600_000, padding="SAME"), 0.1, 1e-5)

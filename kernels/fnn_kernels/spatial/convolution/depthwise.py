@@ -1,6 +1,6 @@
 """Depthwise convolution and its gradients.
 
-The work is mostly memory traffic, so it pays to read in order and to skip any padded copy.
+Short windows go to `depthwise_runs`. The kernels here loop over the taps, so they take any length.
 """
 
 import math
@@ -15,6 +15,7 @@ from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.reductions.sums import column_sums
 from fnn_kernels.spatial import stencil
+from fnn_kernels.spatial.convolution import depthwise_runs
 from fnn_kernels.spatial.convolution.ending import Ending
 from fnn_kernels.spatial.geometry import Windows
 
@@ -26,8 +27,11 @@ _PARTS = 64
 def convolve(
     x: Array, kernel: Array, ending: Ending, windows: Windows, *, transposed: bool
 ) -> list[Array]:
-    if transposed and windows.stride == (1, 1):
+    in_runs = depthwise_runs.suits(windows)
+    if transposed and windows.stride == (1, 1) and not (in_runs and windows.dilation == (1, 1)):
         windows, kernel, transposed = windows.mirrored(), kernel[::-1, ::-1], False
+    if in_runs:
+        return depthwise_runs.convolve(x, kernel[:, :, 0], ending, windows, transposed)
     arrays = [x, wide(kernel[:, :, 0]), ending.bias, ending.residual]
     compute, dtypes = partial(_weigh, ending.options), [x.dtype] * (1 + ending.keeps)
     return stencil.run(compute, arrays, windows, dtypes, backward=transposed, in_runs=True)
@@ -42,6 +46,8 @@ def _weigh(ending: Ending, place: stencil.Place, x_ref: Ref, kernel_ref: Ref, *r
 
 def kernel_gradient(x: Array, dy: Array, windows: Windows) -> Array:
     """``[rows, columns, 1, channels]``."""
+    if depthwise_runs.suits(windows):
+        return depthwise_runs.kernel_gradient(x, dy, windows)[:, :, None]
     # Boxes set the order of the sum, so they depend on the shape alone.
     pixels = min(max(math.prod(dy.shape[:3]) / _PARTS, _LEAST_PIXELS), _MOST_PIXELS)
     plan = stencil.Plan.of(x, windows, in_runs=True, box_pixels=pixels)

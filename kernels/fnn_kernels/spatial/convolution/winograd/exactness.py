@@ -9,7 +9,7 @@ the neighbours of a huge value, and spread a NaN. So:
   data that is about one in 30,000.
 
 With int16 products the noise is far larger, and that rule would cost too much. It then holds only
-for channels whose weights have one sign, and for tiles whose results are mostly noise.
+for channels whose weights have one sign, and for pixels with no channel above the noise.
 """
 
 import functools
@@ -45,9 +45,7 @@ from fnn_kernels.spatial.convolution.winograd.transforms import Load
 _NOISE = 2.0**-20
 _DRIFT = 0.4  # Weights that lean to one sign make partial sums grow, and round more.
 _LEAST_SQUARES = 2.0**-112  # A smaller sum of squares has lost too much to underflow.
-# With int16 products: how much larger that bound is, and how many times the first bound a tile's
-# typical result must be, for an error of under 4%. Ordinary tiles have twenty times as much.
-_INTEGER_NOISE, _INTEGER_SIGNAL = 1024, 640
+_INTEGER_NOISE = 640  # How much larger that bound is with int16 products.
 _CHAINS = 4
 
 
@@ -100,7 +98,7 @@ def scratch_shapes(algorithms: Sequence[Algorithm], tiles: int, vectors: int) ->
         integers(tiles, columns),
         integers(columns, vectors, lanes),
         integers(lanes),
-        floats(lanes),
+        integers(columns, lanes),
     ]
 
 
@@ -114,7 +112,7 @@ class Watch(NamedTuple):
             all zero within the column's reach.
         marks_ref: For each column and channel of one tile, a bit for each row to compute again.
         any_ref: The union of those marks.
-        excess_ref: With ``narrow`` products, by how much the tile's results exceed their noise.
+        clear_ref: With ``narrow`` products, for each column, a bit for each row above the noise.
     """
 
     algorithms: Sequence[Algorithm]
@@ -124,7 +122,7 @@ class Watch(NamedTuple):
     occupied_ref: Ref
     marks_ref: Ref
     any_ref: Ref
-    excess_ref: Ref
+    clear_ref: Ref
 
     def survey(self, slot: Index, load: Load, vectors: Cover) -> None:
         """Notes a tile's size, and which of its pixels are zero."""
@@ -153,58 +151,60 @@ class Watch(NamedTuple):
     def start(self) -> None:
         """Begins a tile's results."""
         self.any_ref[...] = jnp.zeros(self.any_ref.shape, np.int32)
-        self.excess_ref[...] = jnp.zeros(self.excess_ref.shape)
-
-    def _live(self, occupied: Array) -> list[Array]:
-        """For each row of results, whether its window holds anything but zeros."""
-        down = self.algorithms[0]
-        reaches = (down.windows_read << np.arange(down.inputs)).sum(1).tolist()
-        return [occupied & reach != 0 for reach in reaches]
+        if self.narrow:
+            self.clear_ref[...] = jnp.zeros(self.clear_ref.shape, np.int32)
 
     def screen(
         self, slot: Index, column: Index, width: int
     ) -> Callable[[Index, Sequence[Array], Array], list[Array]]:
         """``screen(vector, values, sizes)`` zeroes and marks one column of a tile's results."""
-        gains, lanes = self.algorithms[0].gains.tolist(), pl.ds(0, width)
+        down, lanes = self.algorithms[0], pl.ds(0, width)
+        gains = down.gains.tolist()
         noise = self.lengths_ref[slot] * self.noise_ref[column]
-        lives = self._live(jnp.full(width, self.occupied_ref[slot, column]))
+        blank = jnp.zeros(width, np.int32)
+        occupied = jnp.full(width, self.occupied_ref[slot, column])
+        reaches = (down.windows_read << np.arange(down.inputs)).sum(1).tolist()
+        lives = [occupied & reach != 0 for reach in reaches]
 
         def run(vector: Index, values: Sequence[Array], sizes: Array) -> list[Array]:
-            marks, excess, results = jnp.zeros(width, np.int32), jnp.zeros(width), []
-            bound, signal = sizes[0] * noise, sizes[1] * (noise * _INTEGER_SIGNAL)
+            marks, clear, results = blank, blank, []
+            bound, signal = sizes[0] * noise, sizes[1] * (noise * _INTEGER_NOISE)
             zero = sizes[0] - sizes[0]  # NaN for a weight that is not finite.
             for row, (value, gain, live) in enumerate(zip(values, gains, lives, strict=True)):
                 doubtful = live & ~(abs(value) >= bound * gain)
                 marks = lax.select(doubtful, marks | (1 << row), marks)
                 results.append(lax.select(live, value, zero))
                 if self.narrow:
-                    excess = lax.select(live, excess + (abs(value) - signal * gain), excess)
+                    clear = lax.select(
+                        live & (abs(value) < signal * gain), clear, clear | (1 << row)
+                    )
             self.marks_ref[column, vector, lanes] = marks
             self.any_ref[lanes] |= marks
             if self.narrow:
-                self.excess_ref[lanes] += excess
+                self.clear_ref[column, lanes] |= clear
             return results
 
         return run
 
-    def each_marked(
-        self, slot: Index, shape: Sequence[Index], width: int, visit: Callable[..., None]
-    ) -> None:
+    def each_marked(self, shape: Sequence[Index], width: int, visit: Callable[..., None]) -> None:
         """Visits each marked ``(row, column, vector)`` of a tile with so many of each."""
-        rows, columns, vectors = shape
-        drowned = self.narrow and self.excess_ref[pl.ds(0, width)].sum() < 0
+        (rows, columns, vectors), lanes = shape, pl.ds(0, width)
 
-        def union(ref: Ref) -> Array:
-            return lax.reduce_or(ref[pl.ds(0, width)], (0,))
+        def union(bits: Array) -> Array:
+            return lax.reduce_or(bits, (bits.ndim - 1,))
 
-        @loop(jnp.where((union(self.any_ref) != 0) | drowned, columns, 0))
+        marked, real = union(self.any_ref[lanes]), (1 << rows) - 1
+        if self.narrow:
+            drowned = ~union(self.clear_ref[:, lanes]) & real
+            marked |= union(jnp.where(jnp.arange(len(drowned)) < columns, drowned, 0))
+
+        @loop(jnp.where(marked == 0, 0, columns))
         def _(column: Index) -> None:
-            lives = self._live(self.occupied_ref[slot, column]) if self.narrow else []
-            also = sum((live & drowned) * (1 << row) for row, live in enumerate(lives))
+            drowned = ~union(self.clear_ref[column, lanes]) & real if self.narrow else 0
 
             @loop(vectors)
             def _(vector: Index) -> None:
-                marks = union(self.marks_ref.at[column, vector]) | also
+                marks = union(self.marks_ref[column, vector, lanes]) | drowned
 
                 @loop(jnp.where(marks == 0, 0, rows))
                 def _(row: Index) -> None:

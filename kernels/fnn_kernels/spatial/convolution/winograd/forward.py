@@ -341,4 +341,4 @@ class _Step:
             part = pl.ds(vectors.channel(vector), vectors.width)
             self.target.write([(tile.image, *pixel)], part, sums[None])
 
-        self.watch.each_marked(slot, (height, columns, vectors.total), vectors.width, mend)
+        self.watch.each_marked((height, columns, vectors.total), vectors.width, mend)

@@ -1,0 +1,266 @@
+"""Depthwise convolution with short windows, a run of neighbouring pixels at a time.
+
+A run's sums stay in registers, and each input is loaded once for all the windows that hold it.
+Runs at the edges are compiled apart, without the taps that fall in the padding, so no copy is
+made and no zero is multiplied.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from fnn_kernels.blocks.loops import (
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    divide,
+    even_size,
+    floats,
+    fold,
+    loop,
+    share,
+    steps_for,
+    unravel,
+)
+from fnn_kernels.blocks.precision import wide
+from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
+from fnn_kernels.reductions.sums import column_sums, count_parts
+from fnn_kernels.spatial import stencil
+from fnn_kernels.spatial.boxes import touching
+from fnn_kernels.spatial.convolution.ending import Ending
+from fnn_kernels.spatial.geometry import Axis, Windows
+
+_LONGEST_RUN = 16
+_LONGEST_SPAN = 33  # Longer windows would unroll into too much code.
+_PART_PIXELS = 128, 8192  # The least that repays a partial sum, and the most that rounds well.
+_CHAINS = 6  # Independent sums that hide a multiply-add's latency.
+
+
+class Runs(NamedTuple):
+    """The runs of a row, from ``first`` on, that read their inputs alike.
+
+    Attributes:
+        links: For each input column, counted from the run's origin, its ``(pixel, tap)`` pairs.
+    """
+
+    first: int
+    length: int
+    links: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+
+
+class Plan(NamedTuple):
+    """An item is one run of ``length`` pixels of the result, with all its channels."""
+
+    windows: Windows
+    transposed: bool
+    shape: tuple[int, int, int]
+    """The images, the rows, and the runs in a row."""
+    length: int
+    runs: tuple[Runs, ...]
+    strips: Cover
+
+
+def suits(windows: Windows) -> bool:
+    return all(
+        max(axis.span, axis.stride, axis.before, axis.after) <= _LONGEST_SPAN for axis in windows
+    )
+
+
+def _runs(axis: Axis, transposed: bool, length: int) -> tuple[Runs, ...]:
+    results, sources = (axis.size, axis.outputs) if transposed else (axis.outputs, axis.size)
+    count = cdiv(results, length)
+
+    def pattern(run: int) -> tuple[int, Any]:
+        start, size = run * length, min(length, results - run * length)
+        origin = start // axis.stride if transposed else start * axis.stride
+        links = collections.defaultdict(list)
+        for pixel, tap in itertools.product(range(size), range(axis.taps)):
+            shift = tap * axis.dilation - axis.before
+            column, rest = pixel * axis.stride + shift, 0
+            if transposed:
+                column, rest = divmod(pixel - shift, axis.stride)
+            if not rest and 0 <= origin + column < sources:
+                links[column].append((pixel, tap))
+        return size, tuple((column, tuple(links[column])) for column in sorted(links))
+
+    # Only runs near an end can differ from the one before.
+    near = cdiv(axis.span + axis.stride + abs(axis.before) + abs(axis.after), length) + 2
+    ends = {*range(min(near, count)), *range(max(count - near, 0), count)}
+    firsts = [next(alike) for _, alike in itertools.groupby(sorted(ends), pattern)]
+    return tuple(Runs(first, *pattern(first)) for first in firsts)
+
+
+def _plan(x: Array, windows: Windows, transposed: bool, held: int) -> Plan:
+    """``held`` registers are needed beside a run's own."""
+    cpu, axis = current_cpu(), windows.columns
+    rows, columns = windows.input_size if transposed else windows.output_size
+    most = min(max(cpu.registers - held - 1, cpu.registers // 2), _LONGEST_RUN)
+    length = even_size(columns, most, axis.stride if transposed else 1)
+    shape, channels = (len(x), rows, cdiv(columns, length)), x.shape[3]
+    strips = Cover(channels, min(channels, cpu.lanes))
+    return Plan(windows, transposed, shape, length, _runs(axis, transposed, length), strips)
+
+
+def _work(plan: Plan) -> float:
+    return math.prod(plan.shape) * plan.length * plan.strips.blocks * (plan.windows.taps + 8)
+
+
+class _Place(NamedTuple):
+    """One strip of channels of one run."""
+
+    plan: Plan
+    runs: Runs
+    image: Index
+    row: Index
+    run: Index
+    rows: stencil.Range
+    strip: Index
+
+    @property
+    def channels(self) -> Any:
+        return self.plan.strips.part(self.strip)
+
+    @property
+    def pixels(self) -> tuple[Any, ...]:
+        return self.image, self.row, pl.ds(self.run * self.plan.length, self.runs.length)
+
+    def _columns(self, first: int, size: int) -> Any:
+        """Columns of the input, counted from the run's origin."""
+        length, stride = self.plan.length, self.plan.windows.columns.stride
+        step = length // stride if self.plan.transposed else length * stride
+        return pl.ds(self.run * step + first, size)
+
+    def inputs(self, x_ref: Ref, i: Index) -> tuple[Index, Callable[[int], Array]]:
+        """For the ``i``-th row that the run reads: its row of taps, and a loader of its columns."""
+        down, first, last = self.plan.windows.rows, self.runs.links[0][0], self.runs.links[-1][0]
+        row = self.rows[0] + i * down.dilation
+        inner, outer = (self.row, row) if self.plan.transposed else (row, self.row)
+        tap = divide(inner - outer * down.stride + down.before, down.dilation)
+        row_ref = x_ref.at[self.image, row, self._columns(first, last - first + 1), self.channels]
+        return tap, lambda column: wide(row_ref[column - first])
+
+    def fetch_ahead(self, x_ref: Ref) -> None:
+        """Asks for what is new to the run below: pixels read side by side are hard to guess."""
+        down, across = self.plan.windows
+        if self.plan.transposed or self.plan.shape[1] == 1:
+            return
+        columns = self._columns(0, min(self.runs.length * min(across.stride, 2), across.size))
+        bottom = (self.row + 1) * down.stride - down.before + down.span - 1
+        for i in range(min(down.stride, down.taps, 2)):
+            prefetch(x_ref, (self.image, bottom - i, columns, self.channels.start))
+
+
+def _each_place(plan: Plan, parts: int, block: Cover, visit: Callable[[_Place], None]) -> None:
+    first, count = share(math.prod(plan.shape), parts, pl.program_id(0))
+    down, strips = plan.windows.rows, pl.program_id(1)
+
+    @loop(count)
+    def _(i: Index) -> None:
+        image, row, run = unravel(first + i, plan.shape)
+        rows = touching(down, row, 1) if plan.transposed else stencil.window(down, row)
+
+        def each_strip(runs: Runs) -> None:
+            @loop(block.fresh(strips))
+            def _(j: Index) -> None:
+                visit(_Place(plan, runs, image, row, run, rows, strips * block.size + j))
+
+        kind = sum(((run >= each.first).astype(jnp.int32) for each in plan.runs[1:]), 0)
+        lax.switch(kind, [partial(each_strip, each) for each in plan.runs])
+
+
+def convolve(
+    x: Array, weights: Array, ending: Ending, windows: Windows, transposed: bool
+) -> list[Array]:
+    """``weights`` is ``[rows, columns, channels]``. A transposed pass must not be dilated."""
+    plan = _plan(x, windows, transposed, windows.columns.taps)
+    steps = steps_for(_work(plan))
+    parts = min(steps, math.prod(plan.shape))
+    block = Cover.of(plan.strips.blocks, plan.strips.blocks / (steps // parts))
+    shape = len(x), *(windows.input_size if transposed else windows.output_size), x.shape[3]
+    kernel = partial(_depthwise_kernel, plan, parts, block, ending.options)
+    call = cpu_call(kernel, ending.types(x.dtype, *shape), grid=(parts, block.blocks))
+    return call(x, weights, *ending.arrays(*shape))
+
+
+def _depthwise_kernel(
+    plan: Plan, parts: int, block: Cover, ending: Ending, x_ref: Ref, weights_ref: Ref, *refs: Ref
+) -> None:
+    target, _ = ending.bind(refs)
+
+    def visit(place: _Place) -> None:
+        def add_row(i: Index, sums: list[Array]) -> list[Array]:
+            (taps, load), sums = place.inputs(x_ref, i), list(sums)
+            weights = jnp.unstack(wide(weights_ref[taps, :, place.channels]))
+            for column, pairs in place.runs.links:
+                x = load(column)
+                for pixel, tap in pairs:
+                    sums[pixel] = lax.add(sums[pixel], lax.mul(x, weights[tap]))
+            return sums
+
+        place.fetch_ahead(x_ref)
+        zeros = [jnp.zeros(plan.strips.size)] * place.runs.length
+        sums = fold(place.rows[1] if place.runs.links else 0, add_row, zeros)
+        target.write([place.pixels], place.channels, jnp.stack(sums)[None])
+
+    _each_place(plan, parts, block, visit)
+
+
+def kernel_gradient(x: Array, dy: Array, windows: Windows) -> Array:
+    """``[rows, columns, channels]``."""
+    chains = cdiv(_CHAINS, windows.columns.taps)
+    plan, pixels = _plan(x, windows, False, chains * windows.columns.taps), math.prod(dy.shape[:3])
+    # Parts set the order of the sum, so they depend on the shape alone.
+    parts = count_parts(pixels // _PART_PIXELS[0] // windows.rows.taps, windows.taps * x.shape[3])
+    parts = min(max(parts, pixels // _PART_PIXELS[1]), math.prod(plan.shape))
+    cuts = cdiv(steps_for(_work(plan)) // 2 or 1, parts)
+    block = Cover.of(plan.strips.blocks, plan.strips.blocks / cuts)
+    sums = cpu_call(
+        partial(_depthwise_gradient_kernel, plan, block, chains),
+        floats(parts, *windows.window, x.shape[3]),
+        grid=(parts, block.blocks),
+        scratch_shapes=[(block.size, *windows.window, plan.strips.size)],
+    )(x, dy)
+    return column_sums(sums)
+
+
+def _depthwise_gradient_kernel(
+    plan: Plan, block: Cover, chains: int, x_ref: Ref, dy_ref: Ref, sums_ref: Ref, totals_ref: Ref
+) -> None:
+    part, strips = pl.program_id(0), pl.program_id(1)
+    first, slots = strips * block.size, totals_ref.shape[:3]
+    zeros = jnp.zeros(plan.strips.size)
+
+    @loop(math.prod(slots))
+    def _(slot: Index) -> None:
+        totals_ref[*unravel(slot, slots)] = zeros
+
+    def visit(place: _Place) -> None:
+        place.fetch_ahead(x_ref)
+        prefetch(dy_ref, (place.image, place.row + 1, place.pixels[2], place.channels.start))
+        dy = jnp.unstack(wide(dy_ref[*place.pixels, place.channels]))
+
+        @loop(place.rows[1] if place.runs.links else 0)
+        def _(i: Index) -> None:
+            taps, load = place.inputs(x_ref, i)
+            sums = [[zeros] * slots[2] for _ in range(chains)]
+            for column, pairs in place.runs.links:
+                x = load(column)
+                for pixel, tap in pairs:
+                    chain = sums[pixel % chains]
+                    chain[tap] = lax.add(chain[tap], lax.mul(x, dy[pixel]))
+            totals_ref[place.strip - first, taps] += jnp.stack(list(map(jnp.stack, sums))).sum(0)
+
+    _each_place(plan, sums_ref.shape[0], block, visit)
+
+    @loop(block.fresh(strips) * math.prod(slots[1:]))
+    def _(slot: Index) -> None:
+        strip, *tap = unravel(slot, slots)
+        sums_ref[part, *tap, plan.strips.part(first + strip)] = totals_ref[strip, *tap]
