@@ -51,6 +51,17 @@ _POWERS = {
 }
 
 
+def _tile(keys: int) -> tuple[int, int]:
+    """A tile's height, which is even, and its width."""
+    cpu = current_cpu()
+    usual = min(max(2 * cpu.lanes, _LEAST_PANEL), len(cpu.tile_rows) * cpu.lanes)
+    height = tile_rows(usual) // 2 * 2
+    costs = {usual: 1.0}
+    if cpu.lanes >= _LEAST_PANEL:  # With such long vectors, a ragged last panel wastes much.
+        costs |= {cpu.lanes: 1.15, 3 * cpu.lanes: 1.02}
+    return height, min(costs, key=lambda width: round_up(keys, width) * costs[width])
+
+
 class Plan(NamedTuple):
     """A grid step takes every ``parts``-th block of one key head.
 
@@ -75,9 +86,7 @@ class Plan(NamedTuple):
         # Integers would need their factors scaled, which sums as short as these do not repay.
         in_pairs = x.key.shape[3] % 2 == x.value.shape[3] % 2 == 0
         format = BFLOAT16 if in_pairs and format_for(precision) == BFLOAT16 else FLOAT32
-        cpu = current_cpu()
-        width = min(max(2 * cpu.lanes, _LEAST_PANEL), len(cpu.tile_rows) * cpu.lanes)
-        height = tile_rows(width) // 2 * 2
+        height, width = _tile(x.key.shape[1])
         block = even_size(x.query.shape[1] * x.group, _BLOCK_ROWS, height)
         return cls(scale, reach, format, parts, height, width, block // height)
 
