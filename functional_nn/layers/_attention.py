@@ -39,7 +39,7 @@ class MultiHeadAttention(nnx.Module):
         kernel_init: Initialises their kernels.
         dtype: The dtype to compute in; by default that of the input and parameters together.
         param_dtype: The dtype of the parameters.
-        precision: That of attention's own two products, as in the operator.
+        precision: ``"bfloat16"`` allows 16-bit products, in attention and in the projections.
         rngs: The source of the initial weights and of dropout.
 
     Example:
@@ -88,6 +88,7 @@ class MultiHeadAttention(nnx.Module):
                 kernel_init=kernel_init,
                 dtype=dtype,
                 param_dtype=param_dtype,
+                precision=precision,
                 rngs=rngs,
             )
             for count in (heads, key_heads, key_heads, heads)

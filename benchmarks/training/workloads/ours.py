@@ -111,8 +111,9 @@ class EncoderLayer(nnx.Module):
         self.drop = layers.Dropout(dropout, rngs=rngs)
 
     def __call__(self, x):
-        x = self.norm1(x + self.drop(self.self_attn(x)))
-        return self.norm2(x + self.drop(self.linear2(self.drop(self.linear1(x)))))
+        x = self.norm1(self.self_attn(x, residual=x, dropout=self.drop))
+        hidden = self.linear1(x, dropout=self.drop)
+        return self.norm2(self.linear2(hidden, residual=x, dropout=self.drop))
 
 
 class Transformer(nnx.Module):
@@ -125,7 +126,14 @@ class Transformer(nnx.Module):
         self.out = layers.Dense(width, symbols, rngs=rngs)
 
     def __call__(self, symbols):
+        return self.out(self.encode(symbols))
+
+    def mean_loss(self, symbols, labels):
+        kernel, bias = self.out.kernel[...], self.out.bias[...]
+        return ops.dense_cross_entropy(self.encode(symbols), kernel, labels, bias=bias)
+
+    def encode(self, symbols):
         x = self.embed(symbols) + self.positions.embedding[...]
         for layer in self.encoder:
             x = layer(x)
-        return self.out(x)
+        return x

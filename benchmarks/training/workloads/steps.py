@@ -21,7 +21,9 @@ class JaxStep:
 
         def mean_loss(parameters, rest, x, labels):
             model = nnx.merge(graph, parameters, rest, copy=True)
-            return loss(model(x), labels).mean(), nnx.state(model, nnx.Not(nnx.Param))
+            own = getattr(model, "mean_loss", None)  # Where the output layer and the loss are one.
+            value = own(x, labels) if own else loss(model(x), labels).mean()
+            return value, nnx.state(model, nnx.Not(nnx.Param))
 
         def step(leaves, x, labels):
             parameters, rest, moments = tree.unflatten(leaves)

@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,18 +53,34 @@ def rotary(
         raise ValueError(f"rotary: x has shape {x.shape}, but needs an even depth to form pairs.")
     if not base > 0:
         raise ValueError(f"rotary: base={base} must be positive.")
-    places = jnp.arange(x.shape[1]) if positions is None else positions
-    places = as_operand("rotary", places, "positions")
-    check_broadcasts_to("rotary", places, x.shape[:2], "positions")
-    places = jnp.atleast_2d(places).astype(accumulator(x.dtype))
-    places = jnp.broadcast_to(places, (places.shape[0], x.shape[1]))
-    speeds = (float(base) ** (-np.arange(half) / half)).astype(places.dtype)
-    angles = places[..., None] * speeds[None, None]
+    dtype = np.dtype(accumulator(x.dtype))
+    if positions is None and isinstance(x.shape[1], int):
+        tables = _counted_tables(x.shape[1], half, base, dtype)
+    else:
+        places = jnp.arange(x.shape[1]) if positions is None else positions
+        places = as_operand("rotary", places, "positions")
+        check_broadcasts_to("rotary", places, x.shape[:2], "positions")
+        places = jnp.atleast_2d(places).astype(dtype)
+        angles = _angles(jnp.broadcast_to(places, (places.shape[0], x.shape[1])), half, base)
+        tables = jnp.cos(angles), jnp.sin(angles)
     if not interleaved:
-        return _rotary(implementation, x, jnp.cos(angles), jnp.sin(angles))
+        return _rotary(implementation, x, *tables)
     halves = x.reshape(*x.shape[:3], half, 2).swapaxes(3, 4)
-    y = _rotary(implementation, halves.reshape(x.shape), jnp.cos(angles), jnp.sin(angles))
+    y = _rotary(implementation, halves.reshape(x.shape), *tables)
     return y.reshape(halves.shape).swapaxes(3, 4).reshape(x.shape)
+
+
+def _angles(places: Any, half: int, base: float) -> Any:
+    """``[batch or 1, time, half]``."""
+    speeds = float(base) ** (-np.arange(half) / half)
+    return places[..., None] * speeds.astype(places.dtype)[None, None]
+
+
+@lru_cache(maxsize=8)
+def _counted_tables(time: int, half: int, base: float, dtype: np.dtype) -> tuple[Any, Any]:
+    """Constants, because XLA would work the sines out again on every call."""
+    angles = _angles(np.arange(time, dtype=dtype)[None], half, base)
+    return np.cos(angles), np.sin(angles)
 
 
 @partial(differentiable, static=(0,))

@@ -9,16 +9,17 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Index, Ref, chunks, floats, loop, share, steps_for
+from fnn_kernels.blocks.loops import Index, Ref, chunks, loop, share, steps_for
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
 
-_LEAST_ELEMENTS = 4096
+_LEAST_ELEMENTS = 1024
 
 
 def _turned(first: Array, second: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
@@ -46,14 +47,18 @@ def _turn_kernel(steps: int, x_ref: Ref, cos_ref: Ref, sin_ref: Ref, y_ref: Ref)
 
             @loop(heads)
             def _(head: Index) -> None:
-                pair = _turned(x_ref[row, head, low], x_ref[row, head, high], cos, sin)
-                y_ref[row, head, low], y_ref[row, head, high] = pair
+                pair = _turned(wide(x_ref[row, head, low]), wide(x_ref[row, head, high]), cos, sin)
+                y_ref[row, head, low], y_ref[row, head, high] = (
+                    y.astype(y_ref.dtype) for y in pair
+                )
 
 
 def _by_kernel(x: Array, cos: Array, sin: Array) -> Array:
     rows, *tables = (array.reshape(-1, *array.shape[2:]) for array in (x, cos, sin))
     steps = min(steps_for(4 * x.size / current_cpu().lanes), len(rows))
-    call = cpu_call(partial(_turn_kernel, steps), floats(*rows.shape), grid=steps)
+    call = cpu_call(
+        partial(_turn_kernel, steps), jax.ShapeDtypeStruct(rows.shape, x.dtype), grid=steps
+    )
     return call(rows, *tables).reshape(x.shape)
 
 
@@ -61,5 +66,5 @@ def _is_large(x: Array, *tables: Array, **options: Any) -> bool:
     return x.size >= _LEAST_ELEMENTS
 
 
-turn = Operation("rotary", _definition, _by_kernel, (0, 0, 0), (0,), _is_large)
+turn = Operation("rotary", _definition, _by_kernel, (0, 0, 0), (0,), _is_large, takes_narrow=True)
 turn_alike = dataclasses.replace(turn, batch_in=(0, None, None))

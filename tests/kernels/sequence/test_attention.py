@@ -102,6 +102,14 @@ def test_nan_is_ignored_wherever_the_rules_together_leave_a_row_unused(implement
         np.testing.assert_allclose(got, want, atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (jnp.bfloat16, 3e-3)])
+def test_rotary_counts_positions_as_if_they_were_given(dtype, tolerance):
+    x = np.random.default_rng(0).normal(size=(3, 7, 2, 34)).astype(dtype)
+    got = ops.rotary(x, implementation="pallas")
+    want = ops.rotary(np.float32(x), np.arange(7), implementation="xla")
+    assert got.dtype == dtype and relative_error(got, np.float64(want)) < tolerance
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_and_rules(seed):
