@@ -1,7 +1,8 @@
-"""Whole Adam training steps in float32, beside PyTorch and stock Flax.
+"""Whole Adam training steps, in float32 and with 16-bit products, beside PyTorch and stock Flax.
 
 python -m benchmarks.training [NAME ...]             time and memory
 python -m benchmarks.training --untuned [NAME ...]   the same at other sizes
+python -m benchmarks.training --float32 [NAME ...]   without the 16-bit contestants
 python -m benchmarks.training --losses [NAME ...]    how far our losses drift from the peers'
 """
 
@@ -19,6 +20,7 @@ from benchmarks.timing import geometric_mean, race
 from benchmarks.training.workloads import TUNED, UNTUNED, steps
 
 TRACKED_STEPS = 20
+FRAMEWORKS = {"ours": "Ours", "torch": "PyTorch", "flax": "Flax"}
 
 
 def products(jaxpr):
@@ -62,31 +64,48 @@ def draw_chart(times, path):
     figure.savefig(path, dpi=120)
 
 
-def report_speed(workloads, rounds, peak_gflops):
-    print("| Workload | Ours, ms | PyTorch | Flax | Speed-up | Target | Of floor | MB | Flax's |")
-    print("| --- " * 9 + "|")
+def contestants_for(workload, narrow):
+    """Each framework's steps. PyTorch has one for each layout of images."""
+    layouts = [torch.channels_last, *[torch.contiguous_format] * (len(workload.inputs) == 4)]
+    return {
+        ("ours", narrow, None): steps.our_step(workload, narrow),
+        **{("torch", narrow, each): steps.torch_step(workload, narrow, each) for each in layouts},
+        ("flax", narrow, None): steps.flax_step(workload, narrow),
+    }
+
+
+def report_speed(workloads, rounds, peak_gflops, precisions):
+    """The 16-bit speed-up is over the fastest peer at either precision."""
+    names = [f"{who}{', 16 bits' * narrow}" for narrow in precisions for who in FRAMEWORKS.values()]
+    gains = [f"Speed-up{', 16 bits' * narrow}" for narrow in precisions]
+    columns = ["Workload", *names, *gains, "Of floor", "MB", "Flax's"]
+    print(f"Milliseconds for a step.\n\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     ratios, times = [], {}
     for name, workload in workloads.items():
-        contestants = {
-            "ours": steps.our_step(workload),
-            "torch": steps.torch_step(workload),
-            "flax": steps.flax_step(workload),
-        }
-        if len(workload.inputs) == 4:
-            contestants["channels first"] = steps.torch_step(workload, torch.contiguous_format)
-        ms = race(contestants, rounds=rounds, seconds=0.1)
-        pytorch = min(ms["torch"], ms.get("channels first", math.inf))
-        times[name] = ms["ours"], pytorch, ms["flax"]
-        ratios.append(min(pytorch, ms["flax"]) / ms["ours"])
-        floor = floor_flops(workload) / peak_gflops / 1e6
-        memory = (contestants[who].peak_bytes() / 1e6 for who in ("ours", "flax"))
-        print(
-            f"| {name} | {ms['ours']:.3g} | {pytorch:.3g} | {ms['flax']:.3g} | {ratios[-1]:.2f}x "
-            f"| {workload.target}x | {floor / ms['ours']:.0%} "
-            f"| {' | '.join(f'{size:.1f}' for size in memory)} |",
-            flush=True,
+        contestants = {}
+        for narrow in precisions:
+            contestants |= contestants_for(workload, narrow)
+        raced = race(contestants, rounds=rounds, seconds=0.1)
+        ms = np.array(
+            [
+                [
+                    min(t for key, t in raced.items() if key[:2] == (who, narrow))
+                    for who in FRAMEWORKS
+                ]
+                for narrow in precisions
+            ]
         )
-    print(f"\nGeometric mean: {geometric_mean(ratios):.2f}x")
+        times[name] = ms[0]
+        ratios.append([ms[: i + 1, 1:].min() / ms[i, 0] for i in range(len(ms))])
+        floor = floor_flops(workload) / peak_gflops / 1e6
+        cells = [*(f"{t:.3g}" for t in ms.flat), *(f"{ratio:.2f}x" for ratio in ratios[-1])]
+        cells.append(f"{floor / ms[0, 0]:.0%}")
+        cells += [
+            f"{contestants[who, False, None].peak_bytes() / 1e6:.1f}" for who in ("ours", "flax")
+        ]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+    print(f"\nGeometric mean: {', and in 16 bits '.join(means)}")
     return times
 
 
@@ -106,6 +125,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(TUNED)}")
     parser.add_argument("--untuned", action="store_true")
+    parser.add_argument("--float32", action="store_true")
     parser.add_argument("--losses", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak", type=float, default=205, help="the machine's GFLOP/s")
@@ -118,7 +138,8 @@ def main():
     if arguments.losses:
         report_losses(workloads)
     else:
-        times = report_speed(workloads, arguments.rounds, arguments.peak)
+        precisions = [False] if arguments.float32 else [False, True]
+        times = report_speed(workloads, arguments.rounds, arguments.peak, precisions)
         if arguments.chart:
             draw_chart(times, arguments.chart)
 

@@ -17,14 +17,12 @@ class Workload:
         model: The name of the class in each module, which is built with ``sizes``.
         inputs: The batch's shape. Images are channels last.
         classes: How many labels there are, and how many symbols.
-        target: The speed-up to reach over the faster peer.
     """
 
     model: str
     sizes: dict[str, Any]
     inputs: tuple[int, ...]
     classes: int
-    target: float
 
     @property
     def reads_symbols(self) -> bool:
@@ -43,39 +41,39 @@ class Workload:
         return dataclasses.replace(self, sizes=self.sizes | rate)
 
 
-def _characters(cell: str, width: int, depth: int, symbols: int, *inputs: int, target: float):
+def _characters(cell: str, width: int, depth: int, symbols: int, *inputs: int):
     sizes = {"cell": cell, "symbols": symbols, "width": width, "depth": depth}
-    return Workload("CharacterModel", sizes, inputs, symbols, target)
+    return Workload("CharacterModel", sizes, inputs, symbols)
 
 
 def _transformer(width: int, heads: int, inner: int, symbols: int, batch: int, time: int):
     sizes = {"symbols": symbols, "time": time, "width": width, "heads": heads, "inner": inner}
-    return Workload("Transformer", sizes | {"dropout": 0.1}, (batch, time), symbols, 1.4)
+    return Workload("Transformer", sizes | {"dropout": 0.1}, (batch, time), symbols)
 
 
 TUNED = {
-    "mlp": Workload("MLP", {"widths": (784, 512, 512, 10)}, (64, 784), 10, 1.3),
+    "mlp": Workload("MLP", {"widths": (784, 512, 512, 10)}, (64, 784), 10),
     "lantern": Workload(
-        "LanternNet", {"widths": (10, 20, 50), "dropout": 0.5}, (100, 28, 28, 1), 10, 3
+        "LanternNet", {"widths": (10, 20, 50), "dropout": 0.5}, (100, 28, 28, 1), 10
     ),
-    "kann": Workload("KannNet", {"widths": (32, 128), "dropout": 0.2}, (64, 28, 28, 1), 10, 2.5),
-    "resnet": Workload("ResNet", {"widths": (64, 128, 256)}, (32, 32, 32, 3), 10, 2),
-    "rnn": _characters("RNN", 50, 1, 65, 20, 20, target=2.5),
-    "gru": _characters("GRU", 128, 2, 65, 32, 64, target=2.2),
-    "lstm": _characters("LSTM", 128, 2, 65, 32, 64, target=1.4),
+    "kann": Workload("KannNet", {"widths": (32, 128), "dropout": 0.2}, (64, 28, 28, 1), 10),
+    "resnet": Workload("ResNet", {"widths": (64, 128, 256)}, (32, 32, 32, 3), 10),
+    "rnn": _characters("RNN", 50, 1, 65, 20, 20),
+    "gru": _characters("GRU", 128, 2, 65, 32, 64),
+    "lstm": _characters("LSTM", 128, 2, 65, 32, 64),
     "transformer": _transformer(256, 4, 1024, 8000, 32, 32),
 }
 
 # Sizes that are never used for tuning.
 UNTUNED = {
-    "mlp": Workload("MLP", {"widths": (600, 700, 300, 26)}, (100, 600), 26, 1.3),
+    "mlp": Workload("MLP", {"widths": (600, 700, 300, 26)}, (100, 600), 26),
     "lantern": Workload(
-        "LanternNet", {"widths": (12, 28, 84), "dropout": 0.5}, (72, 28, 28, 1), 10, 3
+        "LanternNet", {"widths": (12, 28, 84), "dropout": 0.5}, (72, 28, 28, 1), 10
     ),
-    "kann": Workload("KannNet", {"widths": (40, 100), "dropout": 0.2}, (50, 28, 28, 1), 10, 2.5),
-    "resnet": Workload("ResNet", {"widths": (48, 96, 192)}, (25, 36, 36, 3), 10, 2),
-    "rnn": _characters("RNN", 70, 1, 83, 27, 35, target=2.5),
-    "gru": _characters("GRU", 100, 2, 83, 50, 45, target=2.2),
-    "lstm": _characters("LSTM", 200, 2, 83, 20, 35, target=1.4),
+    "kann": Workload("KannNet", {"widths": (40, 100), "dropout": 0.2}, (50, 28, 28, 1), 10),
+    "resnet": Workload("ResNet", {"widths": (48, 96, 192)}, (25, 36, 36, 3), 10),
+    "rnn": _characters("RNN", 70, 1, 83, 27, 35),
+    "gru": _characters("GRU", 100, 2, 83, 50, 45),
+    "lstm": _characters("LSTM", 200, 2, 83, 20, 35),
     "transformer": _transformer(192, 6, 640, 5003, 19, 45),
 }

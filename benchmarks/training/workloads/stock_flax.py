@@ -5,7 +5,9 @@ from itertools import pairwise
 import optax
 from flax import nnx
 
-loss = optax.softmax_cross_entropy_with_integer_labels
+
+def loss(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)
 
 
 def pool(x):
