@@ -1,215 +1,226 @@
-"""`accelerate`: runs the convolutions and pooling of any JAX function on our kernels.
+"""`accelerate`: runs any JAX function on our kernels.
 
-The function is traced, and each such equation is replaced by one stand-in primitive.
-The stand-in differentiates and batches by lax's own rules, with their results rewritten in turn,
-and it picks a kernel only when it is lowered for a CPU.
+The function is traced, and its equations go into one stand-in primitive. Differentiating or
+batching the stand-in gives others, so each holds a finished program by the time that it is lowered.
+Only then, when the platform is known, is that program rewritten.
 """
 
-import functools
-import inspect
+import dataclasses
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import jax
-from flax import nnx
-from fnn_kernels.compiler.call import run_compiled
-from fnn_kernels.dispatch.sharding import devices_request
-from fnn_kernels.dispatch.tangents import live_jvp, of_operands_at
+from fnn_kernels.compiler import SUPPORTED_HOST
+from fnn_kernels.dispatch import sharding
+from fnn_kernels.dispatch.tangents import of_operands_at
 from jax import Array
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
-from jax.extend.core import primitives as lax_primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels, on_lax
+from functional_nn.rewrite import _jaxprs as jaxprs
+from functional_nn.rewrite._linearize import linearized
+from functional_nn.rewrite._objects import traced_in_place, wrapper_of
+from functional_nn.rewrite._plan import Plan
+from functional_nn.rewrite._report import report
 
 P = ParamSpec("P")
-T = TypeVar("T")
-Parameters = tuple[tuple[str, Any], ...]
-Original = tuple[Primitive, Parameters]
-
-# Primitives whose jaxprs are ordinary programs. Others, such as a Pallas kernel, stay as they are.
-_CONTAINERS = frozenset(
-    {"jit", "scan", "while", "cond", "shard_map", lax_primitives.remat_p.name}
-    | {"call", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-)
+T = TypeVar("T", covariant=True)
 
 
-def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
-    """``fn``, with its `lax` convolutions and pooling windows run on our CPU kernels.
+class Accelerated(Protocol[P, T]):
+    """What `accelerate` returns."""
 
-    It reaches into ``jit``, ``scan``, ``while_loop``, ``cond``, ``remat``, ``shard_map`` and custom
-    derivative rules, and composes with ``grad`` and ``vmap`` on either side. Whatever has no
-    kernel runs unchanged. ``fn`` is traced, as by ``jit``, but not compiled: wrap the result in
-    ``jit``. Updates to Flax NNX modules among its arguments, or to ``fn`` itself, are kept.
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """A table of what this call would run on our kernels, and of what it would leave to XLA."""
+
+
+def accelerate(fn: Callable[P, T]) -> Accelerated[P, T]:
+    """``fn``, with its products, convolutions, attention and row-wise formulas on our CPU kernels.
+
+    It also compiles every ``pl.pallas_call``. It reaches into ``jit``, ``scan``, ``while_loop``,
+    ``cond``, ``remat``, ``shard_map`` and custom derivative rules, and composes with ``grad`` and
+    ``vmap`` on either side. Whatever has no kernel runs unchanged. ``fn`` is traced on each call,
+    so wrap the result in ``jit``. Its changes to Flax NNX modules and other objects are kept.
+
+    The result has a method ``explain(*args)``, which says what is rewritten and what is left.
 
     Example:
         >>> import jax.numpy as jnp
-        >>> blur = lambda x: nnx.avg_pool(x, (2, 2), (2, 2))
-        >>> jax.jit(accelerate(blur))(jnp.ones((1, 4, 4, 3))).shape
-        (1, 2, 2, 3)
+        >>> layer = lambda x, w: jax.nn.softmax(x @ w)
+        >>> jax.jit(accelerate(layer))(jnp.ones((8, 4)), jnp.ones((4, 2))).shape
+        (8, 2)
     """
-    if not callable(fn):
-        raise TypeError(f"accelerate: fn must be callable, but is of type {type(fn).__name__}.")
 
-    @functools.wraps(fn, updated=())
+    @wrapper_of(fn, "accelerate")
     def accelerated(*args: Any, **kwargs: Any) -> Any:
-        if inspect.ismethod(fn):
-            return _run_with_modules(fn.__func__, (fn.__self__, *args), kwargs)
-        return _run_with_modules(fn, args, kwargs)
+        return traced_in_place(partial(fn, *args, **kwargs), partial(_run, narrow=_asks_16_bits()))
 
-    return accelerated
+    def explain(*args: Any, **kwargs: Any) -> str:
+        return report(partial(fn, *args, **kwargs), narrow=_asks_16_bits())
 
-
-def _run_with_modules(fn: Callable[..., T], args: Any, kwargs: Any) -> T:
-    """NNX objects cannot change under a trace newer than they are, so the trace gets copies."""
-
-    def is_stateful(leaf: Any) -> bool:
-        return isinstance(leaf, nnx.Pytree | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten((fn, args, kwargs), is_stateful)
-    modules = {place: leaf for place, leaf in enumerate(leaves) if is_stateful(leaf)}
-    if not modules:
-        return _run(fn, *args, **kwargs)
-
-    def variables(tree: Any) -> dict[Any, Any]:
-        return dict(nnx.to_flat_state(nnx.state(tree, nnx.Variable)))
-
-    def call_on_copies() -> tuple[T, Any]:
-        copies = nnx.clone(modules)
-        before = {path: variable.get_raw_value() for path, variable in variables(copies).items()}
-        fn, args, kwargs = jax.tree.unflatten(
-            structure, map(copies.get, range(len(leaves)), leaves)
-        )
-        result = fn(*args, **kwargs)
-        after = variables(copies).items()
-        return result, {p: v for p, v in after if v.get_raw_value() is not before.get(p)}
-
-    result, changed = _run(call_on_copies)
-    nnx.update(modules, nnx.from_flat_state(changed))
+    result: Any = accelerated
+    result.explain = explain
     return result
 
 
-def _run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Traces, rewrites and evaluates. Arguments are closed over, so they can be of any type."""
-    traced: list[Any] = []
-
-    def arrays_only() -> list[Array]:
-        traced.extend(jax.tree.flatten(fn(*args, **kwargs)))
-        return [leaf for leaf in traced[0] if isinstance(leaf, Array)]
-
-    program = jax.make_jaxpr(arrays_only)()
-    arrays = iter(jaxpr_as_fun(ClosedJaxpr(_rewritten(program.jaxpr), program.consts))())
-    leaves, structure = traced
-    return structure.unflatten(next(arrays) if isinstance(x, Array) else x for x in leaves)
+def _asks_16_bits() -> bool:
+    # An equation cannot tell: JAX records this setting just as it does `lax.Precision.DEFAULT`.
+    return jax.default_matmul_precision.value == "bfloat16"
 
 
-# JAX caches compiled code by the identity of a jaxpr, so each one is rewritten only once.
-_rewritten_programs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+def _run(program: ClosedJaxpr, *args: Any, narrow: bool) -> list[Array]:
+    return jaxprs.walk(program.map_jaxpr(partial(_with_stand_ins, narrow=narrow)), args)
 
 
-def _rewritten_parameter(value: Any) -> Any:
-    if type(value) is tuple and all(isinstance(item, ClosedJaxpr) for item in value):
-        return tuple(map(_rewritten_parameter, value))
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    if value not in _rewritten_programs:
-        program = _rewritten(value) if isinstance(value, Jaxpr) else value.map_jaxpr(_rewritten)
-        _rewritten_programs[value] = program
-    return _rewritten_programs[value]
+def _staged(fn: Callable[[], Any], narrow: bool) -> list[Array]:
+    return _run(jax.make_jaxpr(fn)(), narrow=narrow)
 
 
-def _rewritten(jaxpr: Jaxpr) -> Jaxpr:
-    pads = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if eqn.primitive is lax_primitives.pad_p}
-    equations = []
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is lax_primitives.reduce_window_sum_p:
-            source = eqn.invars[0]
-            if not isinstance(source, Literal) and source in pads:
-                eqn = _with_padding_absorbed(eqn, pads[source])
-        if eqn.primitive in REPLACEMENTS:
-            original = eqn.primitive, tuple(eqn.params.items())
-            parameters = {"of": original, "devices": devices_request()}
-            eqn = eqn.replace(primitive=accelerated_p, params=parameters)
-        elif eqn.primitive.name in _CONTAINERS:
-            parameters = {name: _rewritten_parameter(value) for name, value in eqn.params.items()}
-            eqn = eqn.replace(params=parameters | _rewritten_rules(eqn.params))
-        equations.append(eqn)
+def _with_stand_ins(jaxpr: Jaxpr, narrow: bool) -> Jaxpr:
+    """Each stretch of equations as one stand-in. Effects, such as a collective's, stay outside."""
+    live = jaxprs.prune(jaxpr.eqns, jaxpr.outvars)
+    if len(live) == 1 and live[0].primitive.name == "jit":  # It keeps its cache and its donations.
+        return jaxpr.replace(eqns=[_inside(live[0], narrow)])
+    equations, end = [], 0
+    for has_effects, group in itertools.groupby(live, lambda equation: bool(equation.effects)):
+        stretch = list(group)
+        end += len(stretch)
+        if has_effects:
+            equations += [_inside(equation, narrow) for equation in stretch]
+            continue
+        read_later = set(jaxprs.free_variables(live[end:], jaxpr.outvars))
+        inputs = jaxprs.free_variables(stretch)
+        outputs = [v for equation in stretch for v in equation.outvars if v in read_later]
+        inner = jaxprs.part(jaxpr, stretch, inputs, outputs)
+        parameters = {"jaxpr": inner, "narrow": narrow, "devices": sharding.devices_request()}
+        equations.append(
+            stretch[0].replace(
+                primitive=accelerated_p, invars=inputs, outvars=outputs, params=parameters
+            )
+        )
     return jaxpr.replace(eqns=equations)
 
 
-def _with_padding_absorbed(window_sum: JaxprEqn, pad: JaxprEqn) -> JaxprEqn:
-    """lax writes the gradient of a window sum as a pad and a window sum. This makes it one step."""
-    operand, fill = pad.invars
-    parameters, config = window_sum.params, pad.params["padding_config"]
-    is_plain = not any(map(any, parameters["padding"])) and set(parameters["base_dilation"]) == {1}
-    if not (is_plain and isinstance(fill, Literal) and fill.val == 0):
-        return window_sum
-    absorbed = {
-        "padding": tuple((before, after) for before, after, _ in config),
-        "base_dilation": tuple(gap + 1 for _, _, gap in config),
-    }
-    return window_sum.replace(invars=[operand], params=parameters | absorbed)
+# JAX caches compiled code by the identity of a jaxpr, so each one is changed only once.
+_bodies: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
 
 
-def _rewritten_rules(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A custom derivative's rules, which are traced only if it is differentiated."""
+def _inside(equation: JaxprEqn, narrow: bool) -> JaxprEqn:
+    """A loop or another container, with stand-ins in its bodies."""
 
-    def rewriting_its_jaxpr(thunk: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
-        jaxpr, *rest = thunk(*args)
-        return (_rewritten_parameter(jaxpr), *rest)
+    def changed(body: Any) -> Any:
+        known, change = _bodies.setdefault(body, {}), partial(_with_stand_ins, narrow=narrow)
+        if narrow not in known:
+            known[narrow] = change(body) if type(body) is Jaxpr else body.map_jaxpr(change)
+        return known[narrow]
 
-    wrappers: dict[str, Callable[..., Any]] = {
-        "jvp_jaxpr_fun": rewriting_its_jaxpr,
-        "fwd_jaxpr_thunk": rewriting_its_jaxpr,
-        "bwd": _run,
-    }
-    return {
-        name: linear_util.wrap_init(
-            partial(wrappers[name], rule.call_wrapped), debug_info=rule.debug_info
-        )
-        for name, rule in parameters.items()
-        if name in wrappers
-    }
+    return jaxprs.with_bodies(equation, changed)
 
 
-def _original(of: Original) -> Callable[..., Array]:
-    return partial(of[0].bind, **dict(of[1]))
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any, narrow: bool, devices: Any
+) -> Any:
+    live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    forward, linear, moved = linearized(jaxpr, live, narrow)
+    results = _run(forward, *operands, narrow=narrow)
+    ys, saved = results[: len(moved)], results[len(moved) :]
+    pushed = iter(_run(linear, *saved, *(tangents[i] for i in live), narrow=narrow))
+    return ys, [
+        next(pushed) if moves else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for y, moves in zip(ys, moved, strict=True)
+    ]
 
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, of: Original, devices: Any) -> Any:
-    return _run(live_jvp, _original(of), operands, tangents)
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, jaxpr: Any, narrow: bool, devices: Any
+) -> list[Array | None]:
+    places = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    given = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+
+    def linear(*args: Array) -> list[Array]:
+        results = jaxprs.walk(jaxpr, args)
+        return [results[i] for i in given]
+
+    def pulled() -> Sequence[Array]:
+        types = [operands[i].aval for i in places]
+        pull = jax.linear_transpose(of_operands_at(places, linear, operands), *types)
+        return pull([cotangents[i] for i in given])
+
+    gradients = _staged(pulled, narrow)
+    return list(map(dict(zip(places, gradients, strict=True)).get, range(len(operands))))
 
 
-def _transpose(cotangent: Any, *operands: Any, of: Original, devices: Any) -> list[Array | None]:
-    (place,) = (i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand))
-    linear = of_operands_at([place], _original(of), operands)
-    pull = jax.linear_transpose(linear, operands[place].aval)
-    (gradient,) = _run(pull, ad.instantiate_zeros(cotangent))
-    return [gradient if i == place else None for i in range(len(operands))]
+def _batch(
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[Any],
+    *,
+    jaxpr: Any,
+    narrow: bool,
+    devices: Any,
+) -> Any:
+    mapped: list[bool] = []
+
+    def apart(*args: Array) -> tuple[list[Array], list[Array]]:
+        """The results that differ between the examples, and those that they share."""
+        results = jaxprs.walk(jaxpr, args)
+        mapped.extend(getattr(y, "batch_dim", None) is not None for y in results)
+        shared = [y for y, is_mapped in zip(results, mapped, strict=True) if not is_mapped]
+        return list(itertools.compress(results, mapped)), shared
+
+    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+    results = _staged(lambda: jax.vmap(apart, tuple(dims), (0, None), **options)(*operands), narrow)
+    own, shared = iter(results), iter(results[sum(mapped) :])
+    return [next(own if each else shared) for each in mapped], [0 if m else None for m in mapped]
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[Any], *, of: Original, devices: Any) -> Any:
-    return _run(jax.vmap(_original(of), tuple(axes)), *operands), 0
+def rewritten(jaxpr: Any, operands: Sequence[Array], narrow: bool, sharded: bool) -> list[Array]:
+    """A stand-in's results on a CPU. The bodies of its loops get stand-ins in their turn."""
+    plan = Plan(jaxpr, narrow=narrow, sharded=sharded)
+    return plan.run(operands, lambda equation, xs: jaxprs.bind(_inside(equation, narrow), xs))
 
 
-def _lowering(implementation: Callable[..., Array]) -> Any:
-    def compute(*operands: Array, of: Original, devices: Any) -> Array:
-        return implementation(of[0], *operands, **dict(of[1]))
+def _lower(context: Any, *values: Any, jaxpr: Any, narrow: bool, devices: Any, on_cpu: bool) -> Any:
+    module = context.module_context
 
-    return mlir.lower_fun(compute, multiple_results=False)
+    def compute(*operands: Array) -> list[Array]:
+        if not (on_cpu and SUPPORTED_HOST) or module.lowering_parameters.for_export:
+            return jaxprs.walk(jaxpr, operands)
+        return rewritten(jaxpr, operands, narrow, sharding.spans_devices(module.axis_context))
+
+    return mlir.lower_fun(compute, multiple_results=True)(context, *values)
 
 
-# The stand-in for the primitive and parameters in `of`.
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A jaxpr that equals any other that computes alike, since each eager call traces anew."""
+
+    signature: Hashable
+    jaxpr: Any = dataclasses.field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _compiled(program: _Program, **parameters: Any) -> Any:
+    return jax.jit(partial(accelerated_p.bind, jaxpr=program.jaxpr, **parameters))
+
+
+def _evaluate(*operands: Array, jaxpr: Any, **parameters: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(_Program(jaxprs.signature(jaxpr), jaxpr), **parameters)(*operands)
+
+
+# The stand-in for `jaxpr`. With `narrow`, its products of default precision may use 16 bits.
 accelerated_p = Primitive("accelerated")
-accelerated_p.def_impl(run_compiled(accelerated_p))
-accelerated_p.def_effectful_abstract_eval(
-    lambda *operands, of, devices: of[0].abstract_eval(*operands, **dict(of[1]))
-)
+accelerated_p.multiple_results = True
+accelerated_p.def_impl(_evaluate)
+accelerated_p.def_abstract_eval(lambda *operands, jaxpr, **_: jaxpr.out_avals)
 ad.primitive_jvps[accelerated_p] = _jvp
 ad.primitive_transposes[accelerated_p] = _transpose
-batching.primitive_batchers[accelerated_p] = _batch
-mlir.register_lowering(accelerated_p, _lowering(on_lax))
-mlir.register_lowering(accelerated_p, _lowering(on_kernels), platform="cpu")
+batching.fancy_primitive_batchers[accelerated_p] = _batch
+mlir.register_lowering(accelerated_p, partial(_lower, on_cpu=False))
+mlir.register_lowering(accelerated_p, partial(_lower, on_cpu=True), platform="cpu")

@@ -112,6 +112,8 @@ def inlining(calls: frozenset[str] = CALLS, visit: Visitor = bind) -> Visitor:
     """A visitor that goes into ``calls``, and hands every other equation to ``visit``."""
 
     def enter(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name == "mapped_alike" and "custom_jvp_call" in calls:
+            return operands[: len(equation.outvars)]  # It only serves such a rule.
         inner = body(equation, calls)
         return visit(equation, operands) if inner is None else walk(inner, operands, enter)
 
@@ -127,6 +129,16 @@ def retraced(closed: Any, visit: Visitor) -> ClosedJaxpr:
 def pruned(closed: ClosedJaxpr) -> ClosedJaxpr:
     """``closed`` without its unused equations."""
     return closed.map_jaxpr(lambda jaxpr: jaxpr.replace(eqns=prune(jaxpr.eqns, jaxpr.outvars)))
+
+
+def part(
+    jaxpr: Jaxpr, equations: Sequence[JaxprEqn], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> ClosedJaxpr:
+    """Some of a jaxpr's equations as a jaxpr of their own, whose arguments are ``inputs``."""
+    kept = prune(equations, outputs)
+    effects = {effect for equation in kept for effect in equation.effects}
+    fields = {"invars": list(inputs), "outvars": list(outputs), "eqns": kept, "effects": effects}
+    return ClosedJaxpr(jaxpr.replace(constvars=[], **fields), ())
 
 
 def with_bodies(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:

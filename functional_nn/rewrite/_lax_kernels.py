@@ -9,31 +9,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from fnn_kernels.blocks.precision import Precision
 from fnn_kernels.spatial import convolution, pooling
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 from jax import Array, lax
 from jax.extend.core import Primitive, primitives
 
-from functional_nn.ops.core._precision import resolve_precision
 from functional_nn.ops.spatial._convolution import transpose_kernel
 from functional_nn.ops.spatial._windows import as_plane
+from functional_nn.rewrite._products import FLOATS
 
 Pairs = Sequence[tuple[int, int]]
 
 _SMALL_WINDOW = 49
 
 
-def on_kernels(primitive: Primitive, *operands: Array, **parameters: Any) -> Array:
-    """The primitive's result, from a kernel if there is one for these operands."""
+def on_kernels(
+    primitive: Primitive, *operands: Array, allowed: Precision | None = None, **parameters: Any
+) -> Array:
+    """The primitive's result, from a kernel if there is one for these operands.
+
+    ``allowed`` is a convolution's precision, or ``None`` for a dot algorithm, which XLA honours.
+    """
     is_plain = all(
-        x.dtype == jnp.float32 and all(isinstance(size, int) and size for size in x.shape)
+        x.dtype in FLOATS and all(isinstance(size, int) and size for size in x.shape)
         for x in operands
     )
     if not is_plain:
         return on_lax(primitive, *operands, **parameters)
 
     def compute(*operands: Array) -> Array:
-        result = REPLACEMENTS[primitive](*operands, **parameters)
+        result = REPLACEMENTS[primitive](*operands, allowed=allowed, **parameters)
         return on_lax(primitive, *operands, **parameters) if result is None else result
 
     types = [jax.typeof(x) for x in operands]
@@ -69,14 +75,14 @@ def _convolution(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
+    allowed: Precision | None,
     preferred_element_type: Any,
     **_: Any,
 ) -> Array | None:
-    if lhs.ndim not in (3, 4) or preferred_element_type not in (None, jnp.float32):
+    dtype = jnp.dtype(preferred_element_type or lhs.dtype)
+    if lhs.ndim not in (3, 4) or dtype not in (lhs.dtype, jnp.float32) or not allowed:
         return None
-    if not isinstance(precision, tuple | None):  # A dot algorithm, which is XLA's to honour.
-        return None
+    lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     (batch, feature, *spatial), (outputs, inputs, *taps), out_spec = dimension_numbers
     x, kernel = lhs.transpose(batch, *spatial, feature), rhs.transpose(*taps, inputs, outputs)
     spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:], lhs_dilation, strict=False)]
@@ -86,8 +92,7 @@ def _convolution(
         return None
     if lhs.ndim == 3:
         x, kernel = x[:, None], kernel[None]
-    asked = [resolve_precision("accelerate", each, x, kernel) for each in precision or (None,)]
-    conv = Convolution(windows, feature_group_count, "highest" if "highest" in asked else asked[0])
+    conv = Convolution(windows, feature_group_count, allowed)
 
     if max(lhs_dilation) > 1:
         if max(window_strides) > 1 or batch_group_count > 1:
@@ -98,7 +103,7 @@ def _convolution(
     else:
         y = convolution.convolve(x, kernel, conv=conv)
     y = y[:, 0] if lhs.ndim == 3 else y
-    return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
+    return jnp.moveaxis(y.astype(dtype), range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
 
 
 def _is_kernel_gradient(windows: Windows, *, is_transposed: bool) -> bool:
@@ -207,7 +212,7 @@ def _window_sum(x: Array, **parameters: Any) -> Array | None:
     return layout.unpack(kernel(layout.pack(x), windows=layout.windows, divisor=1))
 
 
-def _window_max_gradient(dy: Array, x: Array, **parameters: Any) -> Array | None:
+def _window_max_gradient(dy: Array, x: Array, *, allowed: Any, **parameters: Any) -> Array | None:
     layout = _PoolingLayout(_window_axes(x.shape, parameters))
     if not layout.is_supported or parameters["select_prim"] is not primitives.ge_p:
         return None
@@ -228,6 +233,4 @@ REPLACEMENTS: dict[Primitive, Callable[..., Array | None]] = {
     primitives.reduce_window_max_p: _window_max,
     primitives.reduce_window_sum_p: _window_sum,
     primitives.select_and_scatter_add_p: _window_max_gradient,
-    # Max pooling's tangent has no kernel. It is listed because its transpose, above, has.
-    primitives.select_and_gather_add_p: lambda *operands, **parameters: None,
 }

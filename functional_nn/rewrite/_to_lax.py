@@ -42,8 +42,6 @@ def _defined(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if equation.primitive is dispatch_p:
         definition = jax.make_jaxpr(equation.params["call"].definition)(*operands)
         return walk(definition, operands, _enter)
-    if equation.primitive.name == "mapped_alike":
-        return operands[: len(equation.outvars)]
     if equation.primitive.name != "shard_map":
         equation = with_bodies(equation, functools.partial(retraced, visit=_enter))
     return bind(equation, operands)

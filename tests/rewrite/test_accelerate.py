@@ -217,18 +217,42 @@ def test_a_sharded_batch_is_not_gathered(axis_type):
         assert_same(compiled(x, kernel), want)
 
 
-def test_python_values_pass_through_and_module_state_is_kept():
-    class Block(nnx.Module):
-        def __init__(self):
-            self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+def test_results_that_do_not_depend_on_an_argument_are_not_mapped_or_differentiated():
+    fn = accelerate(lambda x, w: (x * w, jnp.sin(w), jnp.argmax(x)))
+    x, w = normal(4, 3), normal(3)
+    assert_same(
+        jax.vmap(fn, (0, None), (0, None, 0))(x, w), (x * w, np.sin(w), np.int32(x.argmax(1)))
+    )
 
-        def __call__(self, x, *, name, size):
-            return {"y": self.norm(nnx.avg_pool(x, (size, size))), "name": name}
+    def loss(x):
+        y, constant, _ = fn(x, w)
+        return (y + jax.pure_callback(np.cos, jax.typeof(w), constant)).sum()
 
-    x, fast, plain = normal(2, 4, 4, 3), Block(), Block()
-    for call in (accelerate(fast), accelerate(fast.__call__)):
-        got, want = call(x, name="a", size=2), plain(x, name="a", size=2)
-        assert got["name"] == "a"
-        assert_same((got["y"], nnx.state(fast)), (want["y"], nnx.state(plain)))
-    fast.eval()
-    jax.jit(lambda x: accelerate(fast)(x, name=0, size=2))(x)  # Nothing is written back.
+    assert_same(jax.grad(loss)(x), np.broadcast_to(w, x.shape))
+
+
+def test_effects_collectives_and_forward_mode_through_a_loop():
+    seen = []
+
+    def fn(x):
+        jax.debug.callback(seen.append, x, ordered=False)
+        y = lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, x))[1]
+        return lax.psum(y, "examples") * x
+
+    x = normal(3)
+    got, want = (
+        jax.jvp(jax.vmap(each, axis_name="examples"), (x,), (x,)) for each in (accelerate(fn), fn)
+    )
+    assert_same(got, want)
+    jax.effects_barrier()
+    assert len(seen) == 6
+
+
+def test_an_eager_call_compiles_only_once():
+    fn, args = (
+        accelerate(lambda x, k: jax.nn.relu(conv(x, k))),
+        (normal(2, 4, 4, 3), normal(3, 3, 3, 3)),
+    )
+    fn(*args)
+    with mock.patch("functional_nn.rewrite._accelerate.Plan", side_effect=AssertionError):
+        assert_same(fn(-args[0], args[1]), jax.nn.relu(-conv(*args)))
