@@ -102,7 +102,7 @@ def operator(name: str, build: Callable[[], Problem], interface: str) -> Contest
         return jnp.asarray(x, jnp.bfloat16 if half and x.dtype.kind == "f" else None)
 
     def for_torch(x: np.ndarray) -> torch.Tensor:
-        tensor = torch.tensor(np.ascontiguousarray(x))
+        tensor = torch.tensor(np.array(x, order="C"))
         if x.dtype.kind != "f":
             return tensor
         return (tensor.bfloat16() if half else tensor).requires_grad_()
