@@ -187,11 +187,11 @@ class MultiHeadAttention(nnx.Module):
             self._placed(self._split(self.query(x)), positions),
             *source,
             dropout_rate=self.dropout.rate if active else 0.0,
-            dropout_key=self.dropout.rngs() if active else None,
+            dropout_key=self.dropout.next_key() if active else None,
             precision=self.precision,
             **options,
         )
-        y = y.reshape(*y.shape[:2], self.heads * self.depth)
+        y = lax.reshape(y, (*y.shape[:2], self.heads * self.depth))
         return self.out(y, residual=residual, dropout=dropout)
 
     def _placed(self, x: Array, positions: ArrayLike | None) -> Array:
@@ -199,4 +199,4 @@ class MultiHeadAttention(nnx.Module):
 
     def _split(self, x: Array) -> Array:
         check_rank("MultiHeadAttention", x, 3, "the input", "[batch, time, features]")
-        return x.reshape(*x.shape[:2], x.shape[2] // self.depth, self.depth)
+        return lax.reshape(x, (*x.shape[:2], x.shape[2] // self.depth, self.depth))

@@ -69,7 +69,7 @@ class Dense(nnx.Module):
 def _options(layer: Dense, residual: Array | None, dropout: Dropout | None) -> dict[str, Any]:
     options = {"precision": layer.precision, "residual": residual}
     if dropout is not None and dropout.active:
-        options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.rngs()}
+        options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.next_key()}
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -1,6 +1,8 @@
 """The dropout layer."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 from flax import nnx
@@ -11,10 +13,16 @@ from functional_nn.layers._arguments import check_rngs, optional, write
 from functional_nn.ops.core._compiled import compiled
 
 
-@partial(compiled, name="Dropout")
-def _draw_and_drop(x: Array, key: Array, count: Array, rate: float) -> tuple[Array, Array]:
-    """Advances the stream as Flax does, but in the operator's own compiled call."""
-    return ops.dropout(x, jax.random.fold_in(key, count), rate=rate), count + 1
+@partial(jax.jit, inline=True)
+def _draw(key: Array, count: Array) -> tuple[Array, Array]:
+    """A stream's next key and count, as Flax forms them, but in one compiled call."""
+    return jax.random.fold_in(key, count), count + 1
+
+
+@partial(compiled, static=("rate",), name="Dropout")
+def _draw_and_drop(key: Array, count: Array, x: Array, rate: float) -> tuple[Array, Array]:
+    key, count = _draw(key, count)
+    return ops.dropout(x, key, rate=rate), count
 
 
 class Dropout(nnx.Module):
@@ -51,10 +59,16 @@ class Dropout(nnx.Module):
             return x
         if key is not None:
             return ops.dropout(x, key, rate=self.rate)
-        stream = optional(self.rngs.key), optional(self.rngs.count)
-        y, count = _draw_and_drop(x, *stream, self.rate)
+        return self._advance(_draw_and_drop, x, self.rate)
+
+    def next_key(self) -> Array:
+        """A key from the stream, for an operator that applies the dropout itself."""
+        return self._advance(_draw)
+
+    def _advance(self, function: Callable[..., tuple[Array, Array]], *arguments: Any) -> Array:
+        result, count = function(optional(self.rngs.key), optional(self.rngs.count), *arguments)
         write(self.rngs.count, count)
-        return y
+        return result
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets ``nnx.view`` switch the mode."""

@@ -15,7 +15,6 @@ from jax.typing import DTypeLike
 
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
-from functional_nn.ops.core._rowwise import rowwise
 
 # The input's projection at every step, the parts of the initial state, and the lengths.
 Sequences = tuple[Array, list[Array], Array | None]
@@ -35,16 +34,12 @@ class Recurrence(NamedTuple):
 
 def recurrence(how: Recurrence, sequences: Sequences, weights: Weights) -> tuple[Array, ...]:
     """The outputs, and then each part of the final state."""
-    return rowwise(_batch_major, how, sequences, weights)
-
-
-def _batch_major(how: Recurrence, sequences: Sequences, weights: Weights) -> tuple[Array, ...]:
     gates, state, lengths = sequences
     outputs, final = _recurrence(how, gates, weights, jnp.stack(state), lengths)
     return outputs, *final
 
 
-@partial(differentiable, static=(0,))
+@partial(differentiable, static=(0,), batch=recurrent.forward.batch)
 def _recurrence(
     how: Recurrence, gates: Array, weights: Weights, state: Array, lengths: Array | None
 ) -> tuple[Array, Array]:
