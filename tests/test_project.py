@@ -16,7 +16,7 @@ ROOMS = {
     "functional_nn.data": "tables text arrays batches io",
     "functional_nn.ops": "megengine control losses sequence normalization spatial linear random "
     "arrays pointwise core",
-    "fnn_kernels": "sequence spatial normalization linear pointwise reductions blocks dispatch "
+    "fnn_kernels": "sequence spatial normalization linear reductions pointwise blocks dispatch "
     "compiler .",
     "fnn_kernels.compiler": ". tiling folds cpus lowering runtime",
 }

@@ -11,16 +11,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, optional
+from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, optional, write
 from functional_nn.ops.core._checks import as_operand
 from functional_nn.ops.normalization._group_norm import check_groups
 from functional_nn.ops.pointwise._named_activations import activation_function
 
 _ONES = nnx.initializers.ones_init()
-
-
-def _in_dtype(y: Array, dtype: DTypeLike | None) -> Array:
-    return y if dtype is None else y.astype(dtype)
 
 
 def _at_least(layer: nnx.Module, x: Any, dtype: DTypeLike | None) -> Array:
@@ -57,6 +53,7 @@ class LayerNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        check_dtypes(self, dtype, param_dtype)
         self.eps, self.dtype = eps, dtype
         self.scale = nnx.Param(jnp.ones(features, param_dtype))
         self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
@@ -64,8 +61,8 @@ class LayerNorm(nnx.Module):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         """Normalises ``x``, or ``x + residual``."""
         x, bias = _at_least(self, x, self.dtype), optional(self.bias)
-        y = ops.layer_norm(x, self.scale[...], bias, eps=self.eps, residual=residual)
-        return _in_dtype(y, self.dtype)
+        y = ops.layer_norm(x, optional(self.scale), bias, eps=self.eps, residual=residual)
+        return in_dtype(self.dtype, y)
 
 
 class RMSNorm(nnx.Module):
@@ -85,12 +82,13 @@ class RMSNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        check_dtypes(self, dtype, param_dtype)
         self.eps, self.dtype = eps, dtype
         self.scale = nnx.Param(jnp.ones(features, param_dtype))
 
     def __call__(self, x: Array) -> Array:
-        y = ops.rms_norm(_at_least(self, x, self.dtype), self.scale[...], eps=self.eps)
-        return _in_dtype(y, self.dtype)
+        y = ops.rms_norm(_at_least(self, x, self.dtype), optional(self.scale), eps=self.eps)
+        return in_dtype(self.dtype, y)
 
 
 class GroupNorm(nnx.Module):
@@ -123,6 +121,7 @@ class GroupNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        check_dtypes(self, dtype, param_dtype)
         check_groups("GroupNorm", groups, features)
         activation_function("GroupNorm", activation)
         self.groups, self.activation, self.eps, self.dtype = groups, activation, eps, dtype
@@ -132,14 +131,14 @@ class GroupNorm(nnx.Module):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         y = ops.group_norm(
             _at_least(self, x, self.dtype),
-            self.scale[...],
+            optional(self.scale),
             optional(self.bias),
             groups=self.groups,
             eps=self.eps,
             activation=self.activation,
             residual=residual,
         )
-        return _in_dtype(y, self.dtype)
+        return in_dtype(self.dtype, y)
 
 
 @jax.jit
@@ -186,6 +185,7 @@ class BatchNorm(nnx.Module):
         if not 0 <= momentum <= 1:
             raise ValueError(f"BatchNorm: momentum={momentum} must be from 0 to 1.")
         check_rngs(self, rngs)
+        check_dtypes(self, dtype, param_dtype)
         activation_function("BatchNorm", activation)
         self.activation, self.momentum, self.eps = activation, momentum, eps
         self.axis_name, self.dtype = axis_name, dtype
@@ -196,11 +196,11 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(features, jnp.float32))
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        running = self.mean[...], self.var[...]
+        running = optional(self.mean), optional(self.var)
         y, statistics = ops.batch_norm(
             _at_least(self, x, self.dtype),
-            self.scale[...],
-            self.bias[...],
+            optional(self.scale),
+            optional(self.bias),
             statistics=running if self.use_running_average else None,
             eps=self.eps,
             activation=self.activation,
@@ -209,9 +209,9 @@ class BatchNorm(nnx.Module):
         )
         if not self.use_running_average and 0 not in y.shape:
             mean, variance = _blend(running, statistics, 1 - self.momentum)
-            self.mean.set_value(mean)
-            self.var.set_value(variance)
-        return _in_dtype(y, self.dtype)
+            write(self.mean, mean)
+            write(self.var, variance)
+        return in_dtype(self.dtype, y)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets ``nnx.view`` switch the mode."""

@@ -1,6 +1,5 @@
 """The layers on our public operators."""
 
-import jax
 import jax.numpy as jnp
 
 from benchmarks.models.networks import Layers
@@ -34,8 +33,7 @@ class Ours(Layers):
         return ops.conv2d(x, *weights, stride=stride, padding=padding, groups=groups)
 
     def batch_norm(self, x, activation=None, residual=None):
-        y = ops.batch_norm(x, *self.affine(x), residual=residual)[0]
-        return jax.nn.relu6(y) if activation else y
+        return ops.batch_norm(x, *self.affine(x), activation=activation, residual=residual)[0]
 
     def layer_norm(self, x, residual=None):
         return ops.layer_norm(x, *self.affine(x), residual=residual)

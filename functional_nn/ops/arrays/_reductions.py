@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.reductions import extremes
-from fnn_kernels.reductions.leading_sums import summed
+from fnn_kernels.reductions.sums import summed
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 

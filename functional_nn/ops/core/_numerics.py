@@ -2,7 +2,7 @@
 
 import math
 
-from fnn_kernels.reductions.leading_sums import summed
+from fnn_kernels.reductions.sums import summed
 from jax import Array
 
 from functional_nn.ops.core._checks import Shape

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from fnn_kernels.dispatch.tangents import live_jvp, of_operands_at
-from fnn_kernels.reductions.leading_sums import summed
+from fnn_kernels.reductions.sums import summed
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval

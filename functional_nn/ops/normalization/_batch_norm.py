@@ -12,12 +12,16 @@ from fnn_kernels.normalization import batch_norm as kernels
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from functional_nn.ops.core._checks import as_floating, check_shape
 from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows
 from functional_nn.ops.core._varying import vary_like
-from functional_nn.ops.normalization._layer_norm import as_features, check_eps
+from functional_nn.ops.normalization._layer_norm import (
+    as_features,
+    as_per_channel,
+    as_residual,
+    check_eps,
+)
 from functional_nn.ops.pointwise._named_activations import activation_function
 
 T = TypeVar("T")
@@ -26,7 +30,7 @@ Statistics = tuple[Array, Array]
 
 class _Options(NamedTuple):
     eps: float
-    relu: bool
+    activation: str | None
     axis_name: Hashable | None
     implementation: Implementation
 
@@ -72,26 +76,17 @@ def batch_norm(
     """
     x = as_features("batch_norm", x)
     check_eps("batch_norm", eps)
-    activate = activation_function("batch_norm", activation)
-    channels = x.shape[-1]
-
-    def per_channel(values: ArrayLike, name: str) -> Array:
-        values = as_floating("batch_norm", values, name)
-        check_shape("batch_norm", values, (channels,), name)
-        return values.astype(accumulator(x.dtype))
-
-    scale = per_channel(jnp.ones(channels) if scale is None else scale, "scale")
-    bias = per_channel(jnp.zeros(channels) if bias is None else bias, "bias")
+    activation_function("batch_norm", activation)
+    per_channel = partial(as_per_channel, "batch_norm", x)
+    scale, bias = per_channel(scale, "scale", 1), per_channel(bias, "bias", 0)
     if statistics is not None:
         statistics = per_channel(statistics[0], "mean"), per_channel(statistics[1], "variance")
-    if residual is not None:
-        residual = as_floating("batch_norm", residual, "residual")
-        check_shape("batch_norm", residual, x.shape, "residual")
-    options = _Options(eps, activation == "relu", axis_name, implementation)
+    residual = as_residual("batch_norm", residual, x)
+    options = _Options(eps, activation, axis_name, implementation)
     y, used = _batch_norm(options, x, scale, bias, residual, statistics)
     if statistics is None and axis_name is not None:
         used = lax.pmean(used, axis_name)  # They are equal already: this says so in their type.
-    return y if options.relu else activate(y), used if statistics is None else statistics
+    return y, used if statistics is None else statistics
 
 
 @partial(differentiable, static=(0,))
@@ -111,7 +106,7 @@ def _batch_norm(
         mean,
         gain,
         bias,
-        relu=options.relu,
+        activation=options.activation,
         implementation=options.implementation,
     )
     return y.reshape(x.shape), (mean, variance)
@@ -126,30 +121,31 @@ def _batch_norm_fwd(
     given: Statistics | None,
 ) -> tuple[tuple[Array, Statistics], tuple]:
     y, used = _batch_norm(options, x, scale, bias, residual, given)
-    gated = options.relu and residual is not None
-    return (y, used), (x, scale, bias, y if gated else None, used, given)
+    kept = kernels.worth_keeping(y, residual, options.activation)
+    return (y, used), (x, scale, bias, kept, used, given)
 
 
 def _batch_norm_bwd(options: _Options, residuals: tuple, cotangents: tuple) -> tuple:
-    x, scale, bias, y, (mean, variance), given = residuals
+    x, scale, bias, kept, (mean, variance), given = residuals
     dy, (dmean, dvariance) = cotangents
     inverse_deviation = lax.rsqrt(variance + options.eps)
     gain = scale * inverse_deviation
-    g, operands = as_rows(dy), (as_rows(x), mean, gain, bias)
-    choices: dict[str, Any] = {"implementation": options.implementation}
-    if y is None:
-        dbias, moment = kernels.cotangent_moments(g, *operands, relu=options.relu, **choices)
+    g, rows, line = as_rows(dy), as_rows(x), (mean, gain, bias)
+    choices: dict[str, Any] = {
+        "activation": options.activation,
+        "implementation": options.implementation,
+    }
+    if kept is None:
+        dbias, moment = kernels.cotangent_moments(g, rows, None, *line, **choices)
     else:
-        g, dbias, moment = kernels.gated_cotangent_moments(
-            g, as_rows(x), as_rows(y), mean, **choices
-        )
+        g, dbias, moment = kernels.gated_cotangent_moments(g, rows, as_rows(kept), *line, **choices)
+        choices["activation"] = None
     dstatistics = dmean - gain * dbias, dvariance - gain * moment * inverse_deviation**2 / 2
     slope = offset = None
     if given is None:
         dmean, dvariance = _shard_mean(dstatistics, options.axis_name)
         slope, offset = 2 * dvariance / _count(x), dmean / _count(x)
-    relu = options.relu and y is None
-    dx = kernels.input_gradient(g, *operands, slope, offset, relu=relu, **choices)
+    dx = kernels.input_gradient(g, rows, slope, offset, *line, **choices)
     dscale = moment * inverse_deviation
     return dx.reshape(x.shape), dscale, dbias, g.reshape(x.shape), given and dstatistics
 

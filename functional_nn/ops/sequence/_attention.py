@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import Precision, accumulator
 from fnn_kernels.dispatch import Implementation
-from fnn_kernels.reductions.leading_sums import summed
+from fnn_kernels.reductions.sums import summed
 from fnn_kernels.sequence import attention as kernels
 from fnn_kernels.sequence.attention import additive
 from fnn_kernels.sequence.attention.definition import Reach

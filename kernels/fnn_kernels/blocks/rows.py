@@ -1,56 +1,26 @@
-"""Loops for kernels that take a matrix one row at a time."""
+"""Loops for hand-tiled kernels that take a matrix one row at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import (
-    LINE_FLOATS,
-    Cover,
     Index,
     Ref,
-    cdiv,
     chunks,
-    even_size,
     fold,
     loop,
-    minimum,
     odd_lines,
-    unravel,
 )
-from fnn_kernels.compiler import current_cpu, prefetch
+from fnn_kernels.compiler import current_cpu
 
 Part = Any  # A `pl.ds` slice.
 
-_BLOCK_ELEMENTS = 32 * 1024
-_MOST_BLOCKS = 512
-_MOST_FETCHED_LINES = 48  # More at once would stall the arithmetic.
 _LARGE = 16 * 1024  # The elements from which a simple kernel is worth having.
 _CHUNK_VECTORS = 4  # Enough independent work to hide an instruction's latency.
-
-
-class RowBlocks(NamedTuple):
-    """Disjoint blocks of rows, one for each grid step. The shape alone decides them."""
-
-    rows: int
-    size: int
-
-    @classmethod
-    def of(cls, rows: int, width: int) -> "RowBlocks":
-        return cls(rows, even_size(rows, max(_BLOCK_ELEMENTS // width, cdiv(rows, _MOST_BLOCKS))))
-
-    @property
-    def steps(self) -> int:
-        return cdiv(self.rows, self.size)
-
-    def each_row(self, body: Callable[[Index], None]) -> None:
-        """A decorator that runs its function on each row of this step's block."""
-        first = pl.program_id(0) * self.size
-        count = self.size if self.rows % self.size == 0 else minimum(self.size, self.rows - first)
-        loop(count)(lambda row: body(first + row))
 
 
 def along(width: int) -> Callable[[Callable[[Part], None]], None]:
@@ -121,21 +91,6 @@ def clear(ref: Ref) -> None:
 def clear_matrix(ref: Ref) -> None:
     """Fills a matrix with zeros."""
     loop(ref.shape[0])(lambda row: clear(ref.at[row]))
-
-
-def prefetch_share(block_ref: Ref, share: Index, shares: int) -> None:
-    """Prefetches one of so many shares of a matrix."""
-    rows, lines = block_ref.shape[0], cdiv(block_ref.shape[1], LINE_FLOATS)
-    across = Cover(lines, min(cdiv(lines, max(shares // rows, 1)), _MOST_FETCHED_LINES))
-    height = min(cdiv(rows, shares), _MOST_FETCHED_LINES // across.size)
-    row, column = unravel(share, (max(shares, 2), across.blocks))
-    top, left = minimum(row * height, rows - height), across.start(column)
-
-    @loop(height, unroll=height)
-    def _(down: Index) -> None:
-        @loop(across.size, unroll=across.size)
-        def _(line: Index) -> None:
-            prefetch(block_ref, (top + down, (left + line) * LINE_FLOATS))
 
 
 def has_long_rows(x: Array, *others: Array | None, **options: Any) -> bool:

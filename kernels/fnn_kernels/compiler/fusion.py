@@ -67,7 +67,7 @@ def _prepare(
     flat: Function = flatten(jaxpr)
     cut = Cut(flat._replace(inputs=[*flat.inputs, *flat.constants]), splits_sums=splits_sums)
     kernel = TiledKernel(
-        label_of(function),
+        _label(function),
         cut.plan,
         tuple(map(as_buffer, cut.function.inputs)),
         tuple(as_buffer(jax.ShapeDtypeStruct(*each)) for each in cut.outputs),
@@ -76,6 +76,12 @@ def _prepare(
         cache.fingerprint((fuse, function, list(types), splits_sums, current_cpu())),
     )
     return cut, jax.tree.structure(results), kernel
+
+
+def _label(function: Any) -> str:
+    """A function that is made by handing a formula to another goes by the formula's name."""
+    given = function.args[:1] if isinstance(function, functools.partial) else ()
+    return label_of(next(filter(callable, given), function))
 
 
 def _run(function: Callable[..., Any], splits_sums: bool, *arrays: Any, **options: Any) -> Any:

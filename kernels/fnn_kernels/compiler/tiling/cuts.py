@@ -23,6 +23,7 @@ from fnn_kernels.compiler.tiling.schedule import schedule, without_dead_stores
 from fnn_kernels.compiler.tiling.statements import Control, Plan
 
 _BLOCK_ELEMENTS = 2048
+_ONE_PASS_ELEMENTS = 16 * 1024  # With no reduction to wait for, nothing need stay in the cache.
 _LONGEST_WHOLE_ROW = 16 * 1024
 _COLUMNS = 64  # The last axis is cut in multiples of this, which fill any processor's vectors.
 _PART_ELEMENTS = 32 * 1024
@@ -33,7 +34,7 @@ _LEAST_TERMS = 16  # In each part of a sum, so that writing the parts costs litt
 def _block_size(length: int, wanted: int, multiple: int) -> int:
     """About ``wanted``: if it can be, a divisor of ``length``, and the rounder the better."""
     wanted = max(wanted // multiple, 1) * multiple
-    sizes = range(pl.cdiv(wanted, 2 * multiple) * multiple, 2 * wanted + 1, multiple)
+    sizes = range(pl.cdiv(wanted, 2 * multiple) * multiple, 3 * wanted // 2 + 1, multiple)
     divisors = [size for size in sizes if length % size == 0]
     fallback = wanted if wanted < 8 else wanted // 8 * 8
     best = max(
@@ -82,9 +83,10 @@ class Cut:
     def _block(self, free: Sequence[Dimension]) -> dict[Dimension, int]:
         main, sizes = self.dimensions.main, {}
         elements = math.prod(each.size for each in main if each not in free)
+        budget = _BLOCK_ELEMENTS if elements > 1 else _ONE_PASS_ELEMENTS
         for each in reversed(free):
             is_last = each is main[-1]
-            size = _block_size(each.size, _BLOCK_ELEMENTS // elements, _COLUMNS if is_last else 1)
+            size = _block_size(each.size, budget // elements, _COLUMNS if is_last else 1)
             if is_last and len(main) > 1 and elements * each.size <= _LONGEST_WHOLE_ROW:
                 size = each.size
             if sizes:  # Only one dimension has a ragged last block.
@@ -103,15 +105,18 @@ class Cut:
         blocks = math.prod(map(self._blocks, self.summed))
         others = math.prod(map(self._blocks, self.sizes)) // blocks
         operand, result = self.sums[0].operands[0], self.sums[0].results[0]
-        elements, last = math.prod(operand.shape), self.dimensions.main[-1]
-        terms = elements // math.prod(result.shape)
+        main, size = self.dimensions.main, math.prod(result.shape)
+        elements, last = math.prod(each.size for each in main), main[-1]
+        terms = math.prod(operand.shape) // size
         # The lanes add their terms side by side.
         run = (
             terms // self.sizes.get(last, last.size)
             if last in self.dimensions.summed(self.sums[0])
             else terms
         )
-        wanted = min(min(elements // _PART_ELEMENTS, _MOST_PARTS) // others, terms // _LEAST_TERMS)
+        wanted = min(
+            min(elements // _PART_ELEMENTS, _MOST_PARTS) // others, elements // size // _LEAST_TERMS
+        )
         # A power of two divides evenly among cores.
         even = 1 << max(wanted * splits_sums, 1).bit_length() - 1
         return pl.cdiv(blocks, pl.cdiv(blocks, max(even, pl.cdiv(run, LONGEST_RUN))))

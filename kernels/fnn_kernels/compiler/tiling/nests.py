@@ -94,7 +94,11 @@ def _tile_shape(frame: Frame, stores: Sequence[Store], axes: Sequence[Any], exte
         s.combine and not _spans(s, axes[0]) and _spans(s, axes[1]) for s in stores
     )
     if vectors > _VECTORS + 1:
-        vectors = 2 if sums_rows else _dividing(vectors, (_VECTORS, _VECTORS - 1, _VECTORS + 1))
+        is_alone = sum(bool(s.combine) for s in stores) == 1
+        sizes = (room,) if is_alone and vectors >= 2 * room else ()  # More sums in flight.
+        vectors = (
+            2 if sums_rows else _dividing(vectors, (*sizes, _VECTORS, _VECTORS - 1, _VECTORS + 1))
+        )
         width, room = vectors * lanes, room if sums_rows else 1
     height = min(max(room // vectors, 1), rows)
     return _dividing(rows, range(height, (height - 1) // 2, -1)), width

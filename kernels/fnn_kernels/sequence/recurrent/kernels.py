@@ -34,7 +34,8 @@ from fnn_kernels.blocks.precision import Precision, wide
 from fnn_kernels.blocks.register_tile import panels, product, tile_rows
 from fnn_kernels.blocks.rows import Part, along, padded
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.normalization.layer_norm import DEFAULT_EPS, normalize_row, row_gradient
+from fnn_kernels.normalization.layer_norm import DEFAULT_EPS
+from fnn_kernels.normalization.layer_norm_rows import normalize_row, row_gradient
 from fnn_kernels.sequence.cells import Cell, clear_rows, select_rows
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
