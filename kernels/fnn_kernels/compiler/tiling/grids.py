@@ -72,7 +72,7 @@ def plan_call(
 
 
 def _block(memory: Memory, mapping: Any, indices: Sequence[Value]) -> Ref:
-    if mapping.transforms:
+    if getattr(mapping, "transforms", ()):
         raise NotImplementedError("a block cannot have transforms")
     corner, axes = [], []
     for axis, (size, index) in enumerate(zip(mapping.block_shape, indices, strict=False)):
