@@ -128,6 +128,10 @@ def _run_blocks(operands: Sequence[Array], params: Any, *, parallel: bool) -> Se
     try:
         if mapping.num_dynamic_grid_bounds or not all(mapping.grid):
             raise NotImplementedError("its grid must have a static size, of at least one step")
+        if params.get("mesh") or any(
+            isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in arrays
+        ):
+            raise NotImplementedError("it must take arrays, not refs or a mesh")
         for source, result in params["input_output_aliases"]:
             # An input that is read must keep its values, so the output starts as a copy of it.
             if jaxpr.invars[source] in used or source < mapping.num_index_operands:
@@ -141,7 +145,7 @@ def _run_blocks(operands: Sequence[Array], params: Any, *, parallel: bool) -> Se
         program = Program(kernel, kernel.key)
     except KernelError:
         raise
-    except (NotImplementedError, TypeError, ValueError) as error:
+    except Exception as error:  # Whatever went wrong, it is this kernel that is at stake.
         where = jaxpr.debug_info.func_src_info
         raise KernelError(f"{where}: cannot compile for the CPU: {error}.") from error
     return cpu_call_p.bind(*arrays, program=program)

@@ -11,7 +11,6 @@ from fnn_kernels.compiler.tiling.grids import plan_call
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu, triton
-from jax.experimental.pallas.ops.gpu import attention, layer_norm, rms_norm, softmax
 
 from tests.support.guards import guarded_kernels
 from tests.support.pallas import assert_matches_interpreter, assert_same, compiled
@@ -23,6 +22,10 @@ def floats(*shape, seed=0):
 
 def like(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def jax_kernel(name):
+    return pytest.importorskip(f"jax.experimental.pallas.ops.gpu.{name}", reason="JAX dropped it")
 
 
 def with_gradients(function):
@@ -45,12 +48,13 @@ def parallel_steps(function, *arrays):
 def test_jax_s_softmax(width, dtype):
     tolerance = 2e-5 if dtype is np.float32 else 1e-2
     assert_matches_interpreter(
-        softmax.softmax, floats(2, 3, width).astype(dtype), tolerance=tolerance
+        jax_kernel("softmax").softmax, floats(2, 3, width).astype(dtype), tolerance=tolerance
     )
 
 
-@pytest.mark.parametrize("norm", [layer_norm.layer_norm, rms_norm.rms_norm])
-def test_jax_s_norms_and_their_gradients(norm):
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_jax_s_norms_and_their_gradients(name):
+    norm = getattr(jax_kernel(name), name)
     assert_matches_interpreter(
         with_gradients(norm), floats(2, 9, 150), floats(150), floats(150, seed=1)
     )
@@ -60,6 +64,7 @@ def test_jax_s_norms_and_their_gradients(norm):
     ("causal", "depth"), [(True, 24), pytest.param(False, 64, marks=pytest.mark.slow)]
 )
 def test_jax_s_attention_and_its_gradients(causal, depth):
+    attention = jax_kernel("attention")
     sizes = attention.BlockSizes(32, 32, 16, 16, 16, 16)
     segments = np.int32([[0] * 40 + [1] * 24])
     attend = partial(
@@ -156,6 +161,15 @@ def test_steps_that_index_for_themselves_are_parallel_unless_they_overlap(stride
     assert parallel_steps(call, floats(32)) == steps
 
 
+def test_atomic_sums_across_steps():
+    def kernel(x_ref, _, total_ref):
+        triton.atomic_add(total_ref, (slice(None),), x_ref[pl.program_id(0)])
+
+    call = pl.pallas_call(kernel, like(40), grid=8, input_output_aliases={1: 0})
+    assert_matches_interpreter(call, floats(8, 40), floats(40))
+    assert parallel_steps(call, floats(8, 40), floats(40)) == []
+
+
 def test_an_aliased_input_keeps_its_values():
     def kernel(x_ref, y_ref):
         y_ref[pl.program_id(0)] = x_ref[3 - pl.program_id(0)]
@@ -198,6 +212,20 @@ def test_an_index_outside_the_array_touches_nothing():
     assert_same(y, np.where(np.arange(100) >= 70, x + x[70], np.float32(0)))
 
 
+def test_an_index_that_was_just_written_is_checked():
+    def kernel(index_ref, _, y_ref, held_ref):
+        held_ref[0] = 0
+        y_ref[held_ref[0]] = 1.0
+        held_ref[0] = index_ref[0]
+        y_ref[held_ref[0]] = 2.0
+
+    scratch = [tpu.SMEM((1,), np.int32)]
+    call = pl.pallas_call(kernel, like(3), scratch_shapes=scratch, input_output_aliases={1: 0})
+    with guarded_kernels():
+        (y,) = compiled(call)(np.int32([7]), np.zeros(3, np.float32))
+    assert y.tolist() == [1, 0, 0]
+
+
 def with_loops(x):
     def halve(carry):
         x, y, count = carry
@@ -238,6 +266,8 @@ FUNCTIONS = {
     "integers": lambda x: (
         ((x * 40).astype(np.int8) + jnp.int8(100)).astype(np.int32) * 2**27 // 3 + (x > 0).any(0)
     ),
+    "updates": lambda x: jnp.tile(x.at[x[0].argmax() + 9].set(1).at[:, 2:5].add(x[:, :3]), (2, 1)),
+    "scans": lambda x: lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)[1],
     "gathers": lambda x: (
         jnp.take_along_axis(x, (x[:, :3] * 20).astype(np.int32), 1) + x[x.argmax(0), :3]
     ),

@@ -84,6 +84,7 @@ class Cut:
         main, sizes = self.dimensions.main, {}
         elements = math.prod(each.size for each in main if each not in free)
         budget = _BLOCK_ELEMENTS if elements > 1 else _ONE_PASS_ELEMENTS
+        budget = min(budget, LONGEST_RUN * math.prod(each.size for each in main[-1:]))
         for each in reversed(free):
             is_last = each is main[-1]
             size = _block_size(each.size, budget // elements, _COLUMNS if is_last else 1)

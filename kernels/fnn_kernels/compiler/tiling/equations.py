@@ -55,8 +55,8 @@ def called(params: dict[str, Any]) -> Any:
     return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
 
 
-def flatten(jaxpr: Any) -> Function:
-    """An open jaxpr's constants come first among the inputs."""
+def flatten(jaxpr: Any, *, is_open: bool = False) -> Function:
+    """An open jaxpr is given its constants, which come first among the inputs."""
     equations: list[tuple[Equation, bool]] = []
     constants: dict[Variable, Any] = {}
 
@@ -65,8 +65,10 @@ def flatten(jaxpr: Any) -> Function:
 
     def inline(closed: Any, operands: Sequence[Variable], call: Any = None) -> list[Variable]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        held = [new(atom) for atom in jaxpr.constvars[: len(getattr(closed, "consts", ()))]]
-        constants.update(zip(held, getattr(closed, "consts", ()), strict=True))
+        held = list(
+            map(new, jaxpr.constvars[: len(jaxpr.constvars) + len(jaxpr.invars) - len(operands)])
+        )
+        constants.update(zip(held, closed.consts if held else (), strict=True))
         names = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*held, *operands], strict=True))
 
         def read(atom: Any) -> Variable:
@@ -88,8 +90,7 @@ def flatten(jaxpr: Any) -> Function:
         return list(map(read, jaxpr.outvars))
 
     inner = getattr(jaxpr, "jaxpr", jaxpr)
-    unbound = inner.constvars[len(getattr(jaxpr, "consts", ())) :]
-    inputs = list(map(new, [*unbound, *inner.invars]))
+    inputs = list(map(new, [*(inner.constvars if is_open else ()), *inner.invars]))
     outputs = inline(jaxpr, inputs)
     needed, kept = set(outputs), []
     for equation, has_effect in reversed(equations):

@@ -122,7 +122,9 @@ class _Loops:
         self.folds = [s for s in self.stores if s.combine and not _spans(s, self.axes[1])]
         loads = nodes.walk(x for store in self.stores for x in store.operands)
         guarded: list[Any] = [*self.stores, *(x for x in loads if x.op == "load")]
-        self.conditions = nodes.conjuncts(*(x for each in guarded for x in each.conditions))
+        self.written = {store.memory for store in self.stores}
+        masks = nodes.conjuncts(*(x for each in guarded for x in each.conditions))
+        self.conditions = [x for x in masks if not x.reads & self.written]  # Known beforehand.
 
     def _at(self, axis: Any, body: Callable[..., Any], *options: Any) -> Callable[..., Any]:
         def run(position: Value, *carry: Tile) -> Any:
@@ -212,10 +214,9 @@ class _Loops:
 
     def _body(self, window: Window) -> list[Tile]:
         terms = []
-        written = {store.memory for store in self.stores}
         # Loading everything first keeps a load from waiting on a store whose address looks alike.
         for store in self.stores:
-            if not store.value.reads & written:
+            if not store.value.reads & self.written:
                 window.value(store.value)
         for store in self.stores:
             x = window.value(store.value)

@@ -7,6 +7,7 @@ the copies that prove needless, and stores the formulas that would be computed t
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -112,8 +113,10 @@ class Planner:
             raise NotImplementedError(f"the primitive {equation.name!r} has no lowering rule")
         for variable in (*equation.operands, *equation.results):
             element_type(variable.dtype)
-            if 0 in variable.shape:
-                raise NotImplementedError(f"a value of shape {variable.shape} is empty")
+            if not 0 < math.prod(variable.shape) <= nodes.HIGHEST:
+                raise NotImplementedError(
+                    f"a value of shape {variable.shape} is empty or too large"
+                )
             self.sources.setdefault((equation.name, variable.dtype), equation.source)
         results = RULES[equation.name](self, equation, *operands)
         return results if equation.primitive.multiple_results else [results]
@@ -152,6 +155,8 @@ class Planner:
         if kind == "local" and pitch > _WIDEST_DENSE and len(axes_of(shape)) > 1:
             line = _LINE_BYTES // stored.itemsize
             pitch = (-(-pitch // line) | 1) * line
+        if math.prod(shape[:-1]) * pitch > nodes.HIGHEST:
+            raise NotImplementedError(f"a block of shape {tuple(shape)} is too large to index")
         self.memories.append(Memory(len(self.memories), kind, tuple(shape), stored, pitch))
         return self.memories[-1]
 

@@ -33,9 +33,9 @@ def _elementwise(planner: Planner, equation: Equation, *operands: Value) -> Any:
     return Value(result.shape, nodes.apply(equation.primitive, result.dtype, *args, params=params))
 
 
-@rule("reciprocal")
-def _reciprocal(planner: Planner, equation: Equation, x: Value) -> Value:
-    return planner.call(lambda x: 1 / x, x)
+@rule("optimization_barrier")
+def _barrier(planner: Planner, equation: Equation, *operands: Value) -> Sequence[Value]:
+    return operands
 
 
 @rule("iota")

@@ -13,6 +13,16 @@ from fnn_kernels.compiler.tiling.equations import Equation, flatten
 from fnn_kernels.compiler.tiling.nodes import BOOL, INT32, ZERO, Memory, Node, plus
 from fnn_kernels.compiler.tiling.planner import Planner, Value, contents, positions, rule
 
+_ATOMICS = {
+    "add": lax.add,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "xchg": lambda old, new: new,
+}
+
 
 class Ref(NamedTuple):
     """A block of an array.
@@ -133,11 +143,28 @@ def _swap(planner: Planner, equation: Equation, ref: Ref, x: Value, *indices: Va
 
 @rule("addupdate")
 def _add_update(planner: Planner, equation: Equation, ref: Ref, x: Value, *indices: Value) -> Any:
-    if any(index.shape for index in indices):
-        raise NotImplementedError("addupdate takes scalars and slices, not arrays of indices")
-    place = _indexed(planner, equation, ref, indices)
-    _write(planner, place, planner.call(lax.add, _read(planner, place, x.dtype), x))
+    _update(planner, _indexed(planner, equation, ref, indices), lax.add, x)
     return []
+
+
+@rule("atomic_rmw")
+def _atomic(planner: Planner, equation: Equation, *operands: Any) -> Value:
+    # Steps that touch one element never run at once, so an ordinary update is atomic.
+    ref, indexers, x, mask = equation.params["args_tree"].unflatten(operands)
+    name = equation.params["atomic_type"].name.lower()
+    return _update(planner, _place(planner, ref, indexers, mask), _ATOMICS[name], x)
+
+
+def _update(planner: Planner, place: _Place, combine: Any, x: Value) -> Value:
+    """Combines ``x`` into memory, and returns what was there."""
+    previous = _read(planner, place, x.dtype)
+    _write(planner, place, planner.call(combine, previous, planner.broadcast(x, place.shape)))
+    store: Any = planner.body[-1]
+    if not store.is_plain:
+        raise NotImplementedError(
+            "an update's indices must be slices or ranges, which never repeat"
+        )
+    return previous
 
 
 @rule("masked_load")
@@ -157,7 +184,7 @@ def _swap_where(planner: Planner, equation: Equation, *operands: Any) -> Value:
 
 @rule("run_scoped")
 def _with_scratch(planner: Planner, equation: Equation, *operands: Any) -> list[Value]:
-    body = flatten(equation.params["jaxpr"])
+    body = flatten(equation.params["jaxpr"], is_open=True)
     wanted = body.inputs[len(operands) :]
     refs = [Ref.whole(planner.memory("scratch", each.shape, each.dtype)) for each in wanted]
     return planner.run(body, [*operands, *refs])

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from fnn_kernels.compiler.tiling import nodes
 from fnn_kernels.compiler.tiling.equations import Equation
@@ -110,18 +110,6 @@ def _reduce(planner: Planner, equation: Equation, x: Value) -> Value:
         accumulate(planner, *equation.params["partial"], x, combine)
         return x
     return _reduced(planner, _widened(x), axes, combine).astype(x.dtype)
-
-
-@rule("argmax", "argmin")
-def _position_of_extreme(planner: Planner, equation: Equation, x: Value) -> Value:
-    (axis,), extreme = equation.params["axes"], jnp.max if equation.name == "argmax" else jnp.min
-
-    def first(x: Array) -> Array:
-        wins = (x == extreme(x, axis, keepdims=True)) | (x != x)
-        places = lax.broadcasted_iota(np.int32, x.shape, axis)
-        return jnp.where(wins, places, x.shape[axis]).min(axis)
-
-    return planner.call(first, x).astype(equation.results[0].dtype)
 
 
 @rule(*SCANS)
