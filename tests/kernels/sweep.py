@@ -13,6 +13,7 @@ import itertools
 import sys
 import time
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +21,29 @@ import numpy as np
 from fnn_kernels.compiler import TILE_SETS, use_cpu
 from numpy.linalg import norm
 
+from functional_nn import freeze
 from tests.kernels.sweep_families import FAMILIES, Sizes
 from tests.ops.table import run_once
 from tests.support.definitions import forced_kernels
 from tests.support.guards import guarded_kernels
 
-# The dtype of the arrays, the precision of products, and the relative error allowed.
+
+class Mode(NamedTuple):
+    """How to run a case, and the relative error allowed. A frozen one has no gradients."""
+
+    dtype: type
+    precision: str
+    allowed: float
+    frozen: bool = False
+
+
 MODES = [
-    *[(np.float32, "default", 2e-5)] * 4,
-    (np.float32, "bfloat16", 4e-2),
-    (jnp.bfloat16, "default", 6e-2),
-    (np.float16, "default", 1e-2),
+    *[Mode(np.float32, "default", 2e-5)] * 5,
+    *[Mode(np.float32, "bfloat16", 4e-2)] * 2,
+    Mode(jnp.bfloat16, "default", 6e-2),
+    Mode(np.float16, "default", 1e-2),
+    Mode(np.float32, "float32", 2e-5, frozen=True),
+    Mode(np.float32, "int8", 8e-2, frozen=True),
 ]
 
 
@@ -38,10 +51,10 @@ def is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def errors(op, sample, rng, dtype, precision):
+def errors(op, sample, rng, mode):
     """The error of each result and gradient, and the names of the kernels that ran."""
     operands = dict(enumerate(sample.operands(rng)))
-    values = {i: x.astype(dtype) for i, x in operands.items() if is_float(x)}
+    values = {i: x.astype(mode.dtype) for i, x in operands.items() if is_float(x)}
     if rng.random() < 0.25:  # Like real images and padded text, with whole regions of zeros.
         first = values[min(values)].ravel()
         first[rng.integers(first.size // 2 + 1) :][: first.size // 2] = 0
@@ -51,19 +64,28 @@ def errors(op, sample, rng, dtype, precision):
         return jax.tree.leaves(sample.call(op, (operands | fixed | values).values()))
 
     def program(fixed, values, cotangents):
-        if not sample.smooth:
+        if mode.frozen or not sample.smooth:
             return call(fixed, values)
         results, pullback = jax.vjp(partial(call, fixed), values)
         return jax.tree.leaves((results, pullback(cotangents)))
 
-    types = jax.eval_shape(call, fixed, values)
+    def frozen_program(fixed, values, cotangents):
+        """All but the first floating-point operand are weights."""
+        first = min(values)
+        frozen = freeze(
+            lambda fixed, x: call(fixed, weights | {first: x}), precision=mode.precision
+        )
+        return frozen(fixed, values[first])
+
+    weights, types = values, jax.eval_shape(call, fixed, values)
     cotangents = [rng.normal(size=y.shape).astype(y.dtype) for y in types]
     with jax.enable_x64():  # No kernel takes float64.
         doubles = jax.tree.map(lambda x: x.astype(np.float64), (values, cotangents))
         want = jax.device_get(run_once(partial(program), fixed, *doubles))
-    products = jax.default_matmul_precision(precision)
+    products = jax.default_matmul_precision(None if mode.frozen else mode.precision)
     with forced_kernels(), guarded_kernels(fence=True) as names, products:
-        got = jax.device_get(run_once(partial(program), fixed, values, cotangents))
+        tried = frozen_program if mode.frozen else partial(program)
+        got = jax.device_get(run_once(tried, fixed, values, cotangents))
     # A result that cancels, such as the gradient of a norm of two values, is judged against 0.1.
     return [
         norm(np.float64(ours) - exact) / max(norm(exact), 0.1 * exact.size**0.5)
@@ -76,14 +98,16 @@ def run_case(number, families):
     rng, (lap, place) = np.random.default_rng(number), divmod(number, len(families))
     tiles = list(TILE_SETS)[(lap + place) % len(TILE_SETS)]
     cpu = TILE_SETS[tiles]._replace(cores=int(rng.choice([1, 2, 5])))
-    dtype, precision, allowed = MODES[rng.integers(len(MODES))]
-    sizes = Sizes(rng, cpu.lanes, exact=allowed < 1e-4)
+    mode = MODES[rng.integers(len(MODES))]
+    sizes = Sizes(rng, cpu.lanes, exact=mode.allowed < 1e-4)
     op, sample = FAMILIES[families[place]](sizes)
-    mode = f"{tiles}, {cpu.cores} cores, {np.dtype(dtype)}, {precision}"
-    print(f"{number} {families[place]} ({mode}): {sizes.chosen}", flush=True)
+    how = f"{tiles}, {cpu.cores} cores, {np.dtype(mode.dtype)}, {mode.precision} products"
+    print(
+        f"{number} {families[place]} ({how}{', frozen' * mode.frozen}): {sizes.chosen}", flush=True
+    )
     with use_cpu(cpu):
-        found, names = errors(op, sample, rng, dtype, precision)
-    if not (passed := all(error < allowed for error in found)):
+        found, names = errors(op, sample, rng, mode)
+    if not (passed := all(error < mode.allowed for error in found)):
         print("FAILED, with errors", *(f"{error:.1e}" for error in found), flush=True)
     return passed, names
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from fnn_kernels.pointwise.activations import ACTIVATIONS
+from fnn_kernels.sequence import beams
 
 from functional_nn import ops, optimizers
 from tests.ops.table import Sample, booleans, integers, key, normal, uniform
@@ -151,6 +152,17 @@ def additive_attention(s):
     return ops.additive_attention, Sample(*arrays, normal(width, scale=width**-0.5))
 
 
+def beam_search(s):
+    batch, beam, time = s.count(4), s.count(7), s.count(40)
+    if s.exact and s.pick(False, True):
+        arrays = normal(batch, beam, s.width(20, least=3)), normal(batch, beam)
+        return beams.extend, Sample(*arrays, integers(batch, high=1), end=2).values_only()
+    head = s.count(3), s.width(4)
+    query, cache = normal(batch, beam, *head), normal(batch, beam, time, *head)
+    past = integers(batch, beam, time, high=beam), integers(batch, low=1, high=time + 1)
+    return beams.attend, Sample(query, cache, cache, *past).values_only()
+
+
 def rotary(s):
     x = normal(s.count(3), s.count(40), s.count(3), 2 * s.width(4))
     return ops.rotary, Sample(x, interleaved=s.pick(False, True))
@@ -173,14 +185,16 @@ def recurrent(s):
 
 def _convolution(s, inputs, outputs, window, groups=1, side=14, rank=2, **options):
     name = s.pick("conv", "conv", "conv_transpose")
-    x = normal(s.count(3), *(s.count(side, least=2) for _ in range(rank)), inputs)
+    x = normal(
+        s.count(3), *(s.count(5 if rank == 3 else side, least=2) for _ in range(rank)), inputs
+    )
     weights = kernel(*[window] * rank, inputs // groups, outputs), s.maybe(normal(outputs))
     sample = Sample(x, *weights, groups=groups, activation=s.activation(), **options)
     return getattr(ops, f"{name}{rank}d"), sample
 
 
 def convolution(s):
-    groups, rank = s.pick(1, 1, 1, 2), s.pick(1, 2, 2)
+    groups, rank = s.pick(1, 1, 1, 2), s.pick(1, 2, 2, 2, 3)
     sizes = groups * s.width(3), groups * s.width(5), s.pick(1, 2, 3, 5), groups
     return _convolution(s, *sizes, rank=rank, stride=s.pick(1, 2), dilation=s.pick(1, 1, 2))
 
@@ -226,6 +240,6 @@ FAMILIES = {
         *(dense, softmax, attention, depthwise, row_norm, embedding, pooling, adam),
         *(convolution, cross_entropy, recurrent, batch_norm, gemm, dropout, winograd, rotary),
         *(feed_forward, group_norm, reduction, additive_attention, global_pooling, resize),
-        *(sigmoid_cross_entropy, activation),
+        *(sigmoid_cross_entropy, activation, beam_search),
     )
 }
