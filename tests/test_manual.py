@@ -3,16 +3,17 @@
 import re
 import shlex
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from flax import nnx
 from PIL import Image
 
-from functional_nn import models, training
+from functional_nn import training
 from functional_nn.cli import _main
-from tests.support import generated
+from functional_nn.models.pretrained import _checkpoint
+from tests.support import checkpoints, generated
 from tests.training.conftest import quick_compiles  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
@@ -46,11 +47,11 @@ def users_files(tmp_path_factory):
     return folder
 
 
-def small_resnet():
+def small_checkpoint(name):
     """Stands in for the download."""
-    model = models.ResNet(3, 9, widths=[4], blocks=[1], rngs=nnx.Rngs(0))
-    model.eval()
-    return model
+    if "resnet" in name:
+        return checkpoints.save(Path("checkpoints", name), checkpoints.resnet())
+    return checkpoints.sentence_encoder(Path(tempfile.mkdtemp(dir=".")))
 
 
 def commands(block):
@@ -80,7 +81,8 @@ def test_examples_run(page, users_files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "work"))
     monkeypatch.setattr(_main, "tune_process", lambda: None)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
-    monkeypatch.setattr(models, "pretrained_resnet", small_resnet)
+    monkeypatch.setattr(_checkpoint, "_download_settings", small_checkpoint)
+    monkeypatch.setattr(_checkpoint, "_download_weights", lambda *_: None)
     names = {"__name__": "example"}
     for language, block in PAGES[page]:
         if language == "python" and not page.endswith(RUN_ELSEWHERE):
