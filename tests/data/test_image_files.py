@@ -110,6 +110,7 @@ SIDEWAYS = (274, 3, 1, b"\6")
         ("a.tif", {"tiffinfo": {274: 6}}, True),
         ("a.jpg", {"exif": exif(SIDEWAYS, (282, 2, 3, b"72"))}, True),
         ("a.jpg", {"exif": exif((271, 3, 1, b"\1"), SIDEWAYS, (34665, 2, 2, b"x"))}, True),
+        ("a.jpg", {"exif": exif(SIDEWAYS, (282, 1, 1, b"H"), (296, 3, 1, b"\2"))}, True),
         ("a.jpg", {"exif": exif((274, 2, 4, b"top"))}, False),
         ("a.png", {"exif": b"Exif\0\0not a directory"}, False),
     ],

@@ -17,7 +17,9 @@ from functional_nn.data.batches._examples import Framing
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _MOST_PIXELS = 300_000_000
 _LIMIT_LOCK = threading.Lock()
-_UNREADABLE = (OSError, SyntaxError, ValueError, RuntimeError, Image.DecompressionBombError)
+# What Pillow's parsers raise on bytes that are not what they should be.
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, struct.error)
+_UNREADABLE = (*_DAMAGE, RuntimeError, Image.DecompressionBombError)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -70,7 +72,13 @@ def allowing_photographs() -> Iterator[None]:
 
 
 def _identified(content: bytes) -> Any:
-    image = Image.open(io.BytesIO(content), "r", _FORMATS)
+    image: Any
+    try:
+        image = Image.open(io.BytesIO(content), "r", _FORMATS)
+    except Image.UnidentifiedImageError:
+        # Pillow gives up on a JPEG whose resolution has the wrong type, so its EXIF is hidden.
+        image = Image.open(io.BytesIO(content.replace(b"Exif\0\0", b"Xxif\0\0", 1)), "r", ["JPEG"])
+        image.info["exif"] = content[content.index(b"Exif\0\0") :]
     if image.width * image.height > _MOST_PIXELS:
         raise ValueError(
             f"it claims {image.width} x {image.height} pixels, and the limit is {_MOST_PIXELS:,}"
@@ -84,7 +92,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+    except _DAMAGE:
         return None
 
 

@@ -19,8 +19,6 @@ from functional_nn.data.arrays import _image_file as image_file
 from functional_nn.data.arrays._image_file import BrokenImageError, File, fitted, opened
 from functional_nn.data.batches._examples import PLAIN, Framing
 from functional_nn.data.io._download import cache_folder
-from functional_nn.models.pretrained._checkpoint import Checkpoint
-from functional_nn.models.pretrained._inputs import image_recipe
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
@@ -116,6 +114,10 @@ def pretrained_images(source: str | Path, files: Sequence[str | Path]) -> np.nda
     Returns:
         float32 of shape ``[len(files), height, width, 3]``.
     """
+    # The models import JAX, which reading data otherwise does without.
+    from functional_nn.models.pretrained._checkpoint import Checkpoint
+    from functional_nn.models.pretrained._inputs import image_recipe
+
     if isinstance(files, str | Path) or not len(files):
         raise ValueError(f"pretrained_images: files is {files!r}, but needs to be a list of paths.")
     recipe = image_recipe(Checkpoint(source))

@@ -38,7 +38,8 @@ class Checkpoint:
 
     def settings(self, name: str, kind: type[T]) -> T | None:
         """A JSON file's contents, checked against ``kind``; or None without such a file."""
-        if not (path := self.folder / name).is_file():
+        is_alone = self._file and self._file.name != _WEIGHTS  # Its neighbours are not its own.
+        if is_alone or not (path := self.folder / name).is_file():
             return None
         try:
             return msgspec.json.decode(path.read_bytes(), type=kind)

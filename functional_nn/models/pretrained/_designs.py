@@ -31,7 +31,7 @@ _REQUIRED = {
     "downsample_in_first_stage": False,
     "downsample_in_bottleneck": False,
 }
-_TIMM_RESNETS = r"(tv_|wide_)?(resnet\d+(_2)?|resnext\d+_\d+x\d+d)"
+_TIMM_RESNETS = r"(tv_|wide_|ssl_|swsl_|gluon_)?(resnet\d+(_2|_v1b)?|resnext\d+_\d+x\d+d)"
 # The keys that hold each of our options, in transformers' configs.
 _KEYS = {
     "features": ("hidden_size", "dim"),

@@ -17,8 +17,9 @@ from functional_nn.kann._conversion import Affine
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Task, on_broken
 
-_PREDICTION_BATCHES = (1, 16, 128, 2048)  # Few sizes, since each one compiles.
-_LARGE_BATCH_FEATURES = 512  # The last size is for examples so small that calls cost the most.
+# Few sizes, since each one compiles, with the most values that an example may have in each. Calls
+# cost the most for small examples, and a last batch's padding does for photographs.
+_PREDICTION_BATCHES = {1: math.inf, 16: math.inf, 128: 2**15, 2048: 512}
 
 
 class ArrayTask(Task, frozen=True):
@@ -128,8 +129,8 @@ class ArrayTask(Task, frozen=True):
         parts = _joined([part for source in inputs for part in self._open(source)])
         if not parts:
             raise ValueError("There is nothing to predict on. Give a file that can be read.")
-        is_small = math.prod(self.input_shape) <= _LARGE_BATCH_FEATURES
-        *smaller, largest = _PREDICTION_BATCHES if is_small else _PREDICTION_BATCHES[:-1]
+        values = math.prod(self.input_shape)
+        *smaller, largest = (size for size, most in _PREDICTION_BATCHES.items() if values <= most)
         compiled, outputs, counts = jit_model(function, model), list[Any](), []
         for examples in parts:
             total = len(examples.x)
