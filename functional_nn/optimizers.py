@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from fnn_kernels.blocks.precision import accumulator
+from fnn_kernels.blocks.precision import accumulator, wide
 from fnn_kernels.pointwise import adam as kernels
 from jax import Array
 from jax.typing import DTypeLike
 
-__all__ = ["adam", "chain", "step"]
+__all__ = ["adam", "chain", "clip_by_global_norm", "step"]
 
 _Update = Callable[..., tuple[Any, Any]]
 
@@ -22,11 +22,19 @@ class _Fused(optax.GradientTransformationExtraArgs):
 
     apply: _Update
 
+    def applied_by(self, apply: _Update) -> Self:
+        self.apply = apply
+        return self
 
-def _fused(init: Callable[[Any], Any], update: _Update, apply: _Update) -> _Fused:
-    fused = _Fused(init, update)
-    fused.apply = apply
-    return fused
+
+class _Adam(_Fused):
+    """Its ``apply`` takes ``gradient_scale``, a factor for all the gradients."""
+
+
+class _Scaling(optax.GradientTransformation):
+    """A transformation without state, which multiplies all the gradients by one factor."""
+
+    factor: Callable[[Any], Array]
 
 
 def step(
@@ -52,6 +60,7 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """``optax.chain``, except that ``step`` still fuses the last transformation."""
     if not transformations:
         return optax.identity()
+    before_adam = len(transformations) - 2 if isinstance(transformations[-1], _Adam) else None
 
     def apply(gradients: Any, state: Any, parameters: Any, **extra_args: Any) -> tuple[Any, Any]:
         if len(state) != len(transformations):
@@ -61,14 +70,40 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
             )
         earlier = []
         for transformation, own in zip(transformations[:-1], state, strict=False):
-            update = optax.with_extra_args_support(transformation).update
-            gradients, own = update(gradients, own, parameters, **extra_args)
+            if isinstance(transformation, _Scaling) and len(earlier) == before_adam:
+                extra_args["gradient_scale"] = transformation.factor(gradients)
+            else:
+                update = optax.with_extra_args_support(transformation).update
+                gradients, own = update(gradients, own, parameters, **extra_args)
             earlier.append(own)
         parameters, last = step(transformations[-1], gradients, state[-1], parameters, **extra_args)
         return parameters, (*earlier, last)
 
     init, update = optax.chain(*transformations)
-    return _fused(init, update, apply)
+    return _Fused(init, update).applied_by(apply)
+
+
+def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
+    """``optax.clip_by_global_norm``, which costs one read of the gradients.
+
+    That holds in a ``chain`` that it ends together with ``adam``, which then does the scaling.
+    """
+
+    def factor(gradients: Any) -> Array:
+        norm = jnp.sqrt(sum(_sum_of_squares(x) for x in jax.tree.leaves(gradients)))
+        return jnp.where(norm < max_norm, 1, max_norm / norm)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        scale = factor(updates)
+        return jax.tree.map(lambda x: (x * scale).astype(jnp.result_type(x)), updates), state
+
+    clipping = _Scaling(optax.init_empty_state, update)
+    clipping.factor = jax.jit(factor, inline=True)
+    return clipping
+
+
+def _sum_of_squares(x: Array) -> Array:
+    return jnp.square(abs(x) if jnp.iscomplexobj(x) else wide(jnp.asarray(x))).sum()
 
 
 def adam(
@@ -116,7 +151,7 @@ def adam(
 
     decaying = isinstance(weight_decay, jax.core.Tracer) or bool(weight_decay)
 
-    def run(applies: bool, updates: Any, state: Any, params: Any = None, **_: Any) -> Any:
+    def run(applies: bool, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         if params is None and decaying:
             raise ValueError("adam: weight_decay needs the parameters, but update() got none.")
         params = updates if params is None else params
@@ -126,10 +161,10 @@ def adam(
             chosen = mask(params) if callable(mask) else True if mask is None else mask
             decays = tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(chosen, params))))
         # Subtracted here, before a Python number is rounded to float32.
-        settings = rate, 1 - b1, 1 - b2, eps, eps_root, decay
+        settings = rate, 1 - b1, 1 - b2, eps, eps_root, decay, extra.get("gradient_scale", 1.0)
         return _adam_step(kernels.Adam(decays, applies, nesterov), settings, updates, state, params)
 
-    return _fused(init, partial(run, False), partial(run, True))
+    return _Adam(init, partial(run, False)).applied_by(partial(run, True))
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -147,7 +182,7 @@ def _adam_step(
 
 
 def _rates(nesterov: bool, count: Array, *settings: Array) -> kernels.Rates:
-    rate, first_share, second_share, eps, eps_root, weight_decay = settings
+    rate, first_share, second_share, eps, eps_root, weight_decay, gradient_scale = settings
     root = jnp.sqrt(_correction(second_share, count))
     step_size = -rate * root / _correction(first_share, count)
     ahead = -rate * root * (1 - first_share) / _correction(first_share, optax.safe_increment(count))
@@ -159,6 +194,7 @@ def _rates(nesterov: bool, count: Array, *settings: Array) -> kernels.Rates:
         decay=-rate * weight_decay,
         first_share=first_share,
         second_share=second_share,
+        gradient_scale=gradient_scale,
     )
 
 

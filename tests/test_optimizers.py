@@ -54,6 +54,18 @@ def test_a_half_precision_first_moment_and_gradient():
     np.testing.assert_allclose(updates, -0.1 * np.sign(parameters), rtol=1e-3)
 
 
+@pytest.mark.parametrize(("limit", "between"), [(0.5, []), (1e3, []), (0.5, [optax.trace(0.5)])])
+def test_clipping_follows_optax(limit, between):
+    parameters = [np.random.default_rng(0).standard_normal(n, np.float32) for n in (40001, 3)]
+    got, want = (
+        descend(
+            own.chain(own.clip_by_global_norm(limit), *between, own.adam(0.1, eps=0.01)), parameters
+        )
+        for own in (optimizers, optax)
+    )
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), got, want)
+
+
 OPTIMIZERS = {
     "chain of one": lambda chain, adam: chain(optax.sgd(0.1, momentum=0.5)),
     "nested chains": lambda chain, adam: chain(chain(adam(0.1, weight_decay=0.1))),

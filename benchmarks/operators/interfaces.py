@@ -136,7 +136,7 @@ def operator(name: str, build: Callable[[], Problem], interface: str) -> Contest
 
 
 def adam(shapes: list[tuple[int, ...]], interface: str) -> Contestants:
-    """One update in place, beside optax's Adam and PyTorch's fused one."""
+    """One update in place, beside optax's Adam and PyTorch's fused one. It may clip first."""
 
     def stepper(optimizer: optax.GradientTransformation) -> Callable[[], Any]:
         gradients, parameters = ([jnp.ones(shape) for shape in shapes] for _ in range(2))
@@ -145,7 +145,7 @@ def adam(shapes: list[tuple[int, ...]], interface: str) -> Contestants:
         def step(parameters: Any, state: Any, gradients: Any) -> Any:
             return optimizers.step(optimizer, gradients, state, parameters)
 
-        call = jax.jit(step, donate_argnums=(0, 1)) if interface == "jit" else step
+        call = jax.jit(step, donate_argnums=(0, 1)) if interface != "eager" else step
 
         def run() -> None:
             carry[:] = jax.block_until_ready(call(*carry, gradients))
@@ -155,10 +155,21 @@ def adam(shapes: list[tuple[int, ...]], interface: str) -> Contestants:
     tensors = [torch.ones(shape) for shape in shapes]
     for tensor in tensors:
         tensor.grad = torch.ones_like(tensor)
+    fused = torch.optim.Adam(tensors, fused=True)
+
+    def clipped() -> None:
+        torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
+        fused.step()
+
+    def build(library: Any) -> optax.GradientTransformation:
+        rule = library.adam(1e-3)
+        return library.chain(library.clip_by_global_norm(1.0), rule) if clips else rule
+
+    clips = interface == "clipped"
     return {
-        "ours": stepper(optimizers.adam(1e-3)),
-        "jax": stepper(optax.adam(1e-3)),
-        "torch": torch.optim.Adam(tensors, fused=True).step,
+        "ours": stepper(build(optimizers)),
+        "jax": stepper(build(optax)),
+        "torch": clipped if clips else fused.step,
     }
 
 
@@ -190,7 +201,8 @@ def feature_rows(name: str, feature: Feature) -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     for name, feature in FEATURES.items():
         yield from feature_rows(name, feature)
-    for size, interface in [("small", "eager"), *((size, "jit") for size in PARAMETERS)]:
+    others = ("small", "eager"), ("encoder", "clipped")
+    for size, interface in [*((size, "jit") for size in PARAMETERS), *others]:
         yield Row(
             f"adam | {size} | {interface}", "adam", partial(adam, PARAMETERS[size], interface)
         )

@@ -65,7 +65,7 @@ class OptimizerConfig(Section, frozen=True):
         if self.clip_value:
             parts.append(optax.clip(self.clip_value))
         if self.clip_norm:
-            parts.append(optax.clip_by_global_norm(self.clip_norm))
+            parts.append(optimizers.clip_by_global_norm(self.clip_norm))
         if self.weight_decay and self.name != "adamw":
             parts.append(optax.add_decayed_weights(self.weight_decay, _is_kernel))
         match self.name:

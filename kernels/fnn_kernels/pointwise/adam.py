@@ -45,12 +45,15 @@ class Rates(NamedTuple):
     first_share: Any
     """The share of the first moment that the gradient replaces."""
     second_share: Any
+    gradient_scale: Any
+    """A factor for the gradient, from clipping."""
 
 
 def _formula(adam: Adam, decays: bool, rates: Rates, *arrays: Array) -> list[Array]:
     """From a parameter, its gradient and its two moments to the result and the new moments."""
     parameter, gradient, first, second = (x.astype(arrays[-1].dtype) for x in arrays)
     rates = Rates(*(rate.astype(second.dtype) for rate in rates))
+    gradient = gradient * rates.gradient_scale
     squared = gradient * (gradient.conj() if jnp.iscomplexobj(gradient) else gradient)
     first = (1 - rates.first_share) * first + rates.first_share * gradient
     second = (1 - rates.second_share) * second + rates.second_share * squared
