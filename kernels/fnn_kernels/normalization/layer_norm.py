@@ -10,7 +10,7 @@ from fnn_kernels.blocks.precision import wide
 from fnn_kernels.pointwise.activations import ACTIVATIONS
 
 DEFAULT_EPS = 1e-5
-_LEAST_ELEMENTS = 1024
+_LEAST_ELEMENTS = 128
 
 
 def is_worthwhile(x: Array, *others: Array | None, **options: Any) -> bool:

@@ -19,7 +19,7 @@ from fnn_kernels.compiler.tiling.equations import Equation, Function, Variable
 from fnn_kernels.compiler.tiling.nodes import ZERO, Memory, Node, plus
 from fnn_kernels.compiler.tiling.planner import Planner, Value, positions
 from fnn_kernels.compiler.tiling.rules.sums import LONGEST_RUN, REDUCTIONS, neutral
-from fnn_kernels.compiler.tiling.schedule import schedule, without_dead_stores
+from fnn_kernels.compiler.tiling.schedule import schedule, with_prefetches, without_dead_stores
 from fnn_kernels.compiler.tiling.statements import Control, Plan
 
 _BLOCK_ELEMENTS = 2048
@@ -185,9 +185,19 @@ class Cut:
                     self.results, outs, planner.run(block, operands), strict=False
                 ):
                     planner.store(memory, value, self._indices(y, value.shape, starts))
-        return planner.plan(grid)._replace(
-            body=schedule(planner, without_dead_stores(planner.body))
+        body = schedule(planner, without_dead_stores(planner.body))
+        distances = dict.fromkeys(outs, 0) | dict(
+            zip(ins, map(self._stride, self.function.inputs), strict=True)
         )
+        return planner.plan(grid)._replace(
+            body=with_prefetches(body, distances if self.sizes else {})
+        )
+
+    def _stride(self, x: Variable) -> int:
+        """The elements from one block of an array to the next."""
+        along = self.dimensions.of(x)
+        cut = [axis for axis, each in enumerate(along) if each in list(self.sizes)[-1:]]
+        return sum(self.sizes[along[axis]] * math.prod(x.shape[axis + 1 :]) for axis in cut)
 
     def _extents(
         self, planner: Planner, blocks: dict[Dimension, Node]

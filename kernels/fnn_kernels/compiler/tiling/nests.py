@@ -113,7 +113,8 @@ class _Loops:
     """The loops of one nest. Its last axis lies across the lanes, and the one before runs down."""
 
     def __init__(self, frame: Frame, nest: Nest) -> None:
-        self.frame, self.stores = frame, _merged(nest.stores)
+        self.frame, self.ahead = frame, nest.ahead
+        self.stores = nest.stores if nest.ahead else _merged(nest.stores)
         axes = self.stores[0].axes
         self.outer, self.axes = axes[:-2], (None, None, *axes)[-2:]
         self.extent = tuple(x.high + 1 if x else 1 for x in self.axes)
@@ -199,6 +200,8 @@ class _Loops:
         """Emits a tile, and returns its terms for the folds. Masks are spared where all hold."""
         frame, b = self.frame, self.frame.builder
         window = Window(frame, self.axes, shape)
+        for memory, address in self.ahead:
+            window.prefetch(memory, address)
         tests = {x: test for x in self.conditions if (test := window.holds(x)) is not None}
         if not tests:
             return self._body(window)

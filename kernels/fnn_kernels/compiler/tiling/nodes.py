@@ -18,6 +18,7 @@ from jax import lax
 from fnn_kernels.compiler.lowering.tiles import Shape
 
 INT32, BOOL = np.dtype(np.int32), np.dtype(bool)
+LINE_BYTES = 64  # Of the cache.
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
 

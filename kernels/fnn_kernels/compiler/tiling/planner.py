@@ -22,7 +22,6 @@ from fnn_kernels.compiler.tiling.equations import Equation, Function, Variable, 
 from fnn_kernels.compiler.tiling.nodes import BOOL, INT32, ZERO, Memory, Node
 from fnn_kernels.compiler.tiling.statements import Control, Plan, Statement, Store
 
-_LINE_BYTES = 64
 _WIDEST_DENSE = 64  # Longer rows of a local are padded, to fall in different cache sets.
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -153,7 +152,7 @@ class Planner:
         """New memory. It holds booleans as bytes."""
         stored, pitch = np.dtype(np.uint8 if dtype == BOOL else dtype), shape[-1] if shape else 1
         if kind == "local" and pitch > _WIDEST_DENSE and len(axes_of(shape)) > 1:
-            line = _LINE_BYTES // stored.itemsize
+            line = nodes.LINE_BYTES // stored.itemsize
             pitch = (-(-pitch // line) | 1) * line
         if math.prod(shape[:-1]) * pitch > nodes.HIGHEST:
             raise NotImplementedError(f"a block of shape {tuple(shape)} is too large to index")

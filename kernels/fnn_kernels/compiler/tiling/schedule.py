@@ -1,7 +1,7 @@
 """Improves a plan: drops needless work, moves work out of loops, and fuses stores into nests."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnn_kernels.compiler.tiling import nodes
@@ -195,3 +195,36 @@ def _share(body: list[Any], planner: Planner, once: set[Memory]) -> None:
         for table in (first, kept):
             for node in [node for node in table if node.reads & written]:
                 del table[node]
+
+
+def with_prefetches(
+    statements: Sequence[Statement], distances: Mapping[Memory, int]
+) -> list[Statement]:
+    """Keeps memory busy during the passes that find their block in the cache.
+
+    Such a pass fetches each array at its ``distances`` past the block: ahead for the next block's
+    inputs, and at 0 for this block's outputs.
+    """
+    body = [with_bodies(s, lambda inner: with_prefetches(inner, distances)) for s in statements]
+    passes = collections.defaultdict(list)
+    for place, statement in enumerate(body):
+        if isinstance(statement, Nest) and statement.stores[0].axes:
+            passes[statement.stores[0].axes].append(place)
+    for axes, places in passes.items():
+        waiting = dict(distances)
+        for turn, place in enumerate(places):
+            for memory, indices in accesses(body[place]):
+                address = memory.address(indices)
+                hosts = places[turn + 1 :] if memory.kind == "input" else places[:turn]
+                is_streamed = (
+                    address.axes == set(axes) and nodes.terms(address)[0].get(axes[-1]) == 1
+                )
+                if memory in waiting and hosts and is_streamed and not address.reads:
+                    # The first and last passes already have a stream of their own.
+                    host = min(
+                        hosts[::-1],
+                        key=lambda i: len(body[i].ahead) + (i in (places[0], places[-1])),
+                    )
+                    fetch = memory, nodes.plus(address, waiting.pop(memory))
+                    body[host] = body[host]._replace(ahead=(*body[host].ahead, fetch))
+    return body

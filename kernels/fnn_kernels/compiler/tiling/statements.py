@@ -43,9 +43,14 @@ class Store(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """Stores along the same axes, which share their loops and what they compute."""
+    """Stores along the same axes, which share their loops and what they compute.
+
+    Attributes:
+        ahead: Memory and flat addresses, which run along the lanes, to start fetching meanwhile.
+    """
 
     stores: tuple[Store, ...]
+    ahead: tuple[tuple[Memory, Node], ...] = ()
 
 
 class Product(NamedTuple):

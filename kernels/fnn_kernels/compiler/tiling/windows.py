@@ -13,10 +13,10 @@ from fnn_kernels.compiler.lowering.dtypes import element_type
 from fnn_kernels.compiler.lowering.rules import memory as memory_rules
 from fnn_kernels.compiler.lowering.rules.elementwise import apply
 from fnn_kernels.compiler.lowering.tiles import Shape, Tile, build, packs
-from fnn_kernels.compiler.runtime.builder import I1, I32, I64, Builder, Value
+from fnn_kernels.compiler.runtime.builder import I1, I32, I64, VOID, Builder, Value
 from fnn_kernels.compiler.tiling import nodes
 from fnn_kernels.compiler.tiling.equations import refusal
-from fnn_kernels.compiler.tiling.nodes import HIGHEST, LOWEST, Memory, Node
+from fnn_kernels.compiler.tiling.nodes import HIGHEST, LINE_BYTES, LOWEST, Memory, Node
 from fnn_kernels.compiler.tiling.statements import Plan
 
 
@@ -231,6 +231,22 @@ class Window:
                 pieces.append(memory_rules.load_where(frame, view, *fill))
         registers = np.concatenate([x.registers.reshape(-1) for x in pieces])
         return Tile(shape, registers.reshape(shape[0], -1), pieces[0].packed)
+
+    def prefetch(self, memory: Memory, address: Node) -> None:
+        """Starts fetching the tile's cache lines. They may lie outside the memory."""
+        frame, (corner, (down, _), _) = self.frame, self.linear(address)
+        b, element, for_reading, every_cache, data = (
+            frame.builder,
+            element_type(memory.dtype),
+            I32(0),
+            I32(3),
+            I32(1),
+        )
+        pointer = b.at(frame.pointers[memory], corner, element)
+        for row in range(self.shape[0]):
+            for column in range(0, self.shape[1], LINE_BYTES // memory.dtype.itemsize):
+                line = b.at(pointer, row * down + column, element)
+                b.invoke("llvm.prefetch.p0", VOID, line, for_reading, every_cache, data)
 
     def store(
         self, memory: Memory, indices: Sequence[Node], x: Tile, conditions: Sequence[Node] = ()
