@@ -12,8 +12,9 @@ With int16 products the noise is far larger, and that rule would cost too much. 
 for channels whose weights have one sign, and for pixels with no channel above the noise.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -36,6 +37,7 @@ from fnn_kernels.blocks.loops import (
 )
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.spatial.boxes import zero_unless
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.convolution.winograd.transforms import Load
 
@@ -50,7 +52,7 @@ _CHAINS = 4
 
 
 def channel_sizes(packed: Array, chunk: Cover, narrow: bool) -> Array:
-    """``[2, panels, width]``: each output channel's share of the noise, and its largest weight."""
+    """``[2, panels, width]``: each channel's factor in the bound to mark by, and in int16's."""
     panels, _, _, width = packed.shape
     block = Cover.of(panels, panels / steps_for(packed.size * 4 / current_cpu().lanes))
     kernel = functools.partial(_sizes_kernel, block, chunk, narrow)
@@ -78,38 +80,48 @@ def _sizes_kernel(
             return low, high, jnp.maximum(state[2], abs(total))  # A NaN comes through the total.
 
         low, high, total = fold(taps * chunk.blocks, add_chunk, (zeros, zeros, zeros))
-        sizes_ref[1, panel] = largest = jnp.maximum(high, -low)
+        largest = jnp.maximum(high, -low)
+        sizes_ref[1, panel] = largest * _INTEGER_NOISE
         size = largest + _DRIFT * jnp.maximum(total - chunk.size**0.5 * largest, 0)
         if narrow:
-            size = jnp.where((low == 0) | (high == 0), size + largest * _INTEGER_NOISE, size)
+            size = jnp.where((low == 0) | (high == 0), size + sizes_ref[1, panel], size)
         sizes_ref[0, panel] = size
 
 
-def column_noise(algorithms: Sequence[Algorithm]) -> np.ndarray:
-    """For each column of a tile's results, the factors of the noise that the algorithm sets."""
-    pixels = algorithms[0].inputs * algorithms[1].inputs
-    return (algorithms[1].gains * (_NOISE / pixels**0.5)).astype(np.float32)
+def column_table(algorithms: Sequence[Algorithm]) -> np.ndarray:
+    """For each column of a tile's results: its share of the noise, and the columns it reads."""
+    down, across = algorithms
+    noise = across.gains * (_NOISE / (down.inputs * across.inputs) ** 0.5)
+    reads = (across.windows_read << np.arange(across.inputs)).sum(1)
+    return np.stack([noise.astype(np.float32).view(np.int32), reads.astype(np.int32)], 1)
 
 
 def scratch_shapes(algorithms: Sequence[Algorithm], tiles: int, vectors: int) -> list[Any]:
-    columns, lanes = algorithms[1].outputs, current_cpu().lanes
-    return [
+    (down, across), lanes = algorithms, current_cpu().lanes
+    inputs = (
+        floats(lanes),
+        integers(down.inputs, lanes),
         floats(tiles),
-        integers(tiles, columns),
-        integers(columns, vectors, lanes),
+        integers(tiles, down.outputs),
+    )
+    results = (
+        integers(across.outputs, vectors, lanes),
         integers(lanes),
-        integers(columns, lanes),
-    ]
+        integers(across.outputs, lanes),
+    )
+    return [*inputs, *results]
 
 
 class Watch(NamedTuple):
     """One grid step's record of its tiles.
 
     Attributes:
-        noise_ref: From ``column_noise``.
+        columns_ref: From ``column_table``.
+        squares_ref: The squares of one tile's inputs, summed lane by lane.
+        nonzero_ref: For each of its rows and lanes, a bit for each column that is not zero.
         lengths_ref: Each tile's 2-norm.
-        occupied_ref: For each tile and column of results, a bit for each row of inputs that is not
-            all zero within the column's reach.
+        occupied_ref: For each tile and row of results, a bit for each column of inputs that is not
+            all zero within the row's reach.
         marks_ref: For each column and channel of one tile, a bit for each row to compute again.
         any_ref: The union of those marks.
         clear_ref: With ``narrow`` products, for each column, a bit for each row above the noise.
@@ -117,71 +129,64 @@ class Watch(NamedTuple):
 
     algorithms: Sequence[Algorithm]
     narrow: bool
-    noise_ref: Ref
+    columns_ref: Ref
+    squares_ref: Ref
+    nonzero_ref: Ref
     lengths_ref: Ref
     occupied_ref: Ref
     marks_ref: Ref
     any_ref: Ref
     clear_ref: Ref
 
-    def survey(self, slot: Index, load: Load, vectors: Cover) -> None:
-        """Notes a tile's size, and which of its pixels are zero."""
-        down, across = self.algorithms
-        blank = jnp.zeros((across.inputs, vectors.size), np.int32)
+    @contextlib.contextmanager
+    def surveying(self, slot: Index) -> Iterator[Callable[[Load], Load]]:
+        """Gives a wrapper for a tile's loaders, to note its size and which pixels are zero."""
 
-        def add_row(row: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            line = load(row)
+        def line(row: Index, load: Callable[[Index], Sequence[Array]], vector: Index) -> Any:
+            values = load(vector)
+            lanes = pl.ds(0, len(values[0]))
+            self.squares_ref[lanes] += functools.reduce(lax.add, [x * x for x in values])
+            self.nonzero_ref[row, lanes] |= _as_bits([x != 0 for x in values])
+            return values
 
-            def add(vector: Index, inner: tuple[Array, Array]) -> tuple[Array, Array]:
-                values = line(vector)
-                squares = functools.reduce(lax.add, [value * value for value in values])
-                return inner[0] + squares, inner[1] | (jnp.stack(values) != 0) * (1 << row)
-
-            return fold(vectors.blocks, add, state)
-
-        squares, rows = fold(down.inputs, add_row, (jnp.zeros(vectors.size), blank))
-        total = squares.sum()
+        _clear(self.squares_ref, self.nonzero_ref)
+        yield lambda load: lambda row: functools.partial(line, row, load(row))
+        total = self.squares_ref[...].sum()
         measurable = (total > _LEAST_SQUARES) & (total < np.inf)  # No result exceeds a NaN.
         self.lengths_ref[slot] = jnp.where(measurable, jnp.sqrt(total), np.nan)
-        occupied = jnp.unstack(lax.reduce_or(rows, (1,)))
-        for column, reach in enumerate(across.windows_read):
-            reached = (occupied[i] for i in np.flatnonzero(reach))
-            self.occupied_ref[slot, column] = functools.reduce(lax.bitwise_or, reached, np.int32(0))
+        nonzero = jnp.unstack(lax.reduce_or(self.nonzero_ref[...], (1,)))
+        for row, reads in enumerate(self.algorithms[0].windows_read):
+            reached = (nonzero[i] for i in np.flatnonzero(reads))
+            self.occupied_ref[slot, row] = functools.reduce(lax.bitwise_or, reached, np.int32(0))
 
     def start(self) -> None:
         """Begins a tile's results."""
-        self.any_ref[...] = jnp.zeros(self.any_ref.shape, np.int32)
-        if self.narrow:
-            self.clear_ref[...] = jnp.zeros(self.clear_ref.shape, np.int32)
+        _clear(self.any_ref, *[self.clear_ref] * self.narrow)
 
     def screen(
         self, slot: Index, column: Index, width: int
     ) -> Callable[[Index, Sequence[Array], Array], list[Array]]:
         """``screen(vector, values, sizes)`` zeroes and marks one column of a tile's results."""
-        down, lanes = self.algorithms[0], pl.ds(0, width)
-        gains = down.gains.tolist()
-        noise = self.lengths_ref[slot] * self.noise_ref[column]
-        blank = jnp.zeros(width, np.int32)
-        occupied = jnp.full(width, self.occupied_ref[slot, column])
-        reaches = (down.windows_read << np.arange(down.inputs)).sum(1).tolist()
-        lives = [occupied & reach != 0 for reach in reaches]
+        gains, lanes = self.algorithms[0].gains.tolist(), pl.ds(0, width)
+        share, reads = self.columns_ref[column, 0], self.columns_ref[column, 1]
+        noise = jnp.full(
+            width, self.lengths_ref[slot] * lax.bitcast_convert_type(share, np.float32)
+        )
+        masks = [
+            zero_unless(self.occupied_ref[slot, i] & reads != 0, width) for i in range(len(gains))
+        ]
+        bounds = [mask(noise * gain) for mask, gain in zip(masks, gains, strict=True)]
 
         def run(vector: Index, values: Sequence[Array], sizes: Array) -> list[Array]:
-            marks, clear, results = blank, blank, []
-            bound, signal = sizes[0] * noise, sizes[1] * (noise * _INTEGER_NOISE)
-            zero = sizes[0] - sizes[0]  # NaN for a weight that is not finite.
-            for row, (value, gain, live) in enumerate(zip(values, gains, lives, strict=True)):
-                doubtful = live & ~(abs(value) >= bound * gain)
-                marks = lax.select(doubtful, marks | (1 << row), marks)
-                results.append(lax.select(live, value, zero))
-                if self.narrow:
-                    clear = lax.select(
-                        live & (abs(value) < signal * gain), clear, clear | (1 << row)
-                    )
-            self.marks_ref[column, vector, lanes] = marks
+            results = [mask(value) for mask, value in zip(masks, values, strict=True)]
+
+            def above(size: Array) -> list[Array]:
+                return [abs(y) >= bound * size for y, bound in zip(results, bounds, strict=True)]
+
+            self.marks_ref[column, vector, lanes] = marks = _as_bits([~x for x in above(sizes[0])])
             self.any_ref[lanes] |= marks
             if self.narrow:
-                self.clear_ref[column, lanes] |= clear
+                self.clear_ref[column, lanes] |= _as_bits(above(sizes[1]))
             return results
 
         return run
@@ -209,6 +214,18 @@ class Watch(NamedTuple):
                 @loop(jnp.where(marks == 0, 0, rows))
                 def _(row: Index) -> None:
                     pl.when(marks >> row & 1 == 1)(lambda: visit(row, column, vector))
+
+
+def _as_bits(flags: Sequence[Array]) -> Array:
+    bits = jnp.zeros(flags[0].shape, np.int32)
+    for i, flag in enumerate(flags):
+        bits = lax.select(flag, bits | (1 << i), bits)
+    return bits
+
+
+def _clear(*refs: Ref) -> None:
+    for ref in refs:
+        ref[...] = jnp.zeros(ref.shape, ref.dtype)
 
 
 def _input_for(algorithm: Algorithm, target: Index, tap: Index) -> tuple[Index, Any]:

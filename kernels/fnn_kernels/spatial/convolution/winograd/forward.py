@@ -7,7 +7,6 @@ transformed kernel, and transforms the products into outputs.
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,92 +15,30 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
 from fnn_kernels.blocks.loops import (
-    LINE_FLOATS,
-    Cover,
     Index,
     Ref,
     cdiv,
     divide,
     loop,
     minimum,
-    odd_lines,
-    round_up,
 )
-from fnn_kernels.blocks.narrow import Format
 from fnn_kernels.compiler import cpu_call, prefetch
-from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.ending import Ending, Target
-from fnn_kernels.spatial.convolution.winograd import exactness, integers
-from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.spatial.convolution.winograd.tiles import Tile, locate, pixel_loader
+from fnn_kernels.spatial.convolution.winograd import exactness, filters, integers
+from fnn_kernels.spatial.convolution.winograd.blocking import Plan
+from fnn_kernels.spatial.convolution.winograd.tiles import (
+    Patch,
+    Tile,
+    fetch_ahead,
+    locate,
+    pixel_loader,
+)
 from fnn_kernels.spatial.convolution.winograd.transforms import (
     PanelVectors,
-    Planes,
     stage_shape,
     transform,
     vector_cover,
 )
-
-
-class Plan(NamedTuple):
-    """How to block one convolution.
-
-    Attributes:
-        tiles: The tiles in a step.
-        height: The rows of a register tile.
-        chunk: The input channels summed in registers. It alone affects the order of the sum.
-        block: The panels in a step, within a group.
-        sweep: The panels whose products are kept at once.
-        in_advance: Whether the kernel is transformed once beforehand, rather than by each step.
-        format: ``FLOAT32`` or ``INT16``, which needs an even chunk.
-    """
-
-    algorithms: tuple[Algorithm, Algorithm]
-    channels: Channels
-    tiles: Cover
-    height: int
-    chunk: Cover
-    block: Cover
-    sweep: int
-    in_advance: bool
-    format: Format
-
-    @property
-    def slots(self) -> int:
-        return round_up(self.tiles.size, self.height)
-
-    @property
-    def words(self) -> int:
-        """In a chunk."""
-        return self.chunk.size // self.format.group
-
-    @property
-    def input_planes(self) -> Planes:
-        return Planes.of(self.algorithms, self.slots * self.words)
-
-    @property
-    def tile_planes(self) -> Planes:
-        """One tile's chunk, on its way to int16."""
-        return Planes(*self.input_planes[:2], round_up(self.chunk.size, LINE_FLOATS))
-
-    @property
-    def kernel_words(self) -> int:
-        """In one plane of a panel's chunk, as it is multiplied."""
-        if self.format.is_integer:
-            return odd_lines(integers.packed_size(self.chunk.size, self.channels.width))
-        return self.kernel_planes.pitch
-
-    def repeated(self, index: Index) -> Index:
-        """How many of a chunk's channels the one before has covered."""
-        return self.chunk.size - self.chunk.fresh(index)
-
-    @property
-    def kernel_planes(self) -> Planes:
-        return Planes.of(self.algorithms, self.chunk.size * self.channels.width)
-
-    @property
-    def product_planes(self) -> Planes:
-        return Planes.of(self.algorithms, self.sweep * self.slots * self.channels.width)
 
 
 def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]:
@@ -112,18 +49,11 @@ def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]
     def words(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, plan.format.word)
 
-    transformed = None
-    if plan.in_advance:
-        transformed = cpu_call(
-            partial(_filter_kernel, plan._replace(tiles=Cover(1, 1), block=Cover(1, 1))),
-            words(channels.panels, chunks, planes, plan.kernel_words),
-            grid=(channels.panels, chunks),
-            scratch_shapes=[stage, plan.kernel_planes.shape if narrow else (1,)],
-        )(flat)
+    transformed = filters.transform_all(flat, plan) if plan.in_advance else None
     shape = len(x), *(each.target_size for each in plan.algorithms), channels.written
     vectors = plan.sweep * vector_cover(channels.width).blocks
     sizes = exactness.channel_sizes(packed, plan.chunk, narrow)
-    noise = exactness.column_noise(plan.algorithms)
+    columns = exactness.column_table(plan.algorithms)
     return cpu_call(
         partial(_winograd_kernel, plan, ending.options),
         ending.types(x.dtype, *shape),
@@ -138,47 +68,7 @@ def convolve(x: Array, packed: Array, ending: Ending, plan: Plan) -> list[Array]
             words(plan.kernel_words if narrow else 1),
             *exactness.scratch_shapes(plan.algorithms, plan.tiles.size, vectors),
         ],
-    )(x, flat, packed, transformed, sizes, noise, *ending.arrays(*shape))
-
-
-def _transform_filter(
-    algorithms: Sequence[Algorithm],
-    chunk: Cover,
-    index: Index,
-    panel_ref: Ref,
-    planes_ref: Ref,
-    stage_ref: Ref,
-) -> None:
-    width = panel_ref.shape[1] // chunk.total
-    vectors, first = vector_cover(chunk.size * width), chunk.start(index) * width
-    taps = Planes(algorithms[0].axis.taps, algorithms[1].axis.taps, panel_ref.shape[1])
-    transform(
-        [each.matrices.filter for each in algorithms],
-        vectors.blocks,
-        vectors.size,
-        taps.loader(panel_ref, lambda vector: first + vectors.start(vector), vectors.size),
-        Planes.of(algorithms, vectors.total).storer(planes_ref, vectors.start, vectors.size),
-        stage_ref,
-    )
-
-
-def _pack_filter(plan: Plan, index: Index, plane_ref: Ref, words_ref: Ref) -> None:
-    blank = 0, plan.repeated(index)
-    integers.pack_columns(plane_ref, words_ref, plan.chunk.size, plan.channels.width, blank)
-
-
-def _filter_kernel(
-    plan: Plan, packed_ref: Ref, result_ref: Ref, stage_ref: Ref, floats_ref: Ref
-) -> None:
-    panel, index, narrow = pl.program_id(0), pl.program_id(1), plan.format.is_integer
-    planes_ref = floats_ref if narrow else result_ref.at[panel, index]
-    _transform_filter(
-        plan.algorithms, plan.chunk, index, packed_ref.at[panel], planes_ref, stage_ref
-    )
-
-    @loop(planes_ref.shape[0] * narrow)
-    def _(plane: Index) -> None:
-        _pack_filter(plan, index, planes_ref.at[plane], result_ref.at[panel, index, plane])
+    )(x, flat, packed, transformed, sizes, columns, *ending.arrays(*shape))
 
 
 def _winograd_kernel(plan: Plan, ending: Ending, *refs: Ref) -> None:
@@ -230,28 +120,30 @@ class _Step:
         return locate(self.plan.algorithms, self.x_ref.shape[0], self.first_tile + slot)
 
     def transform_input(self, slot: Index) -> None:
-        plan, chunk, tile = self.plan, self.plan.chunk, self._locate(slot)
-        vectors, upcoming = vector_cover(chunk.size), self._locate(slot + 1).reads
-        loader = partial(pixel_loader, self.x_ref, tile.reads)
-        every = vector_cover(chunk.total)
-        self.watch.survey(slot, loader(lambda v: self.channel + every.start(v), every.size), every)
+        with self.watch.surveying(slot) as surveyed:
+            tiles = self._locate(slot).reads, self._locate(slot + 1).reads
+            loop(self.plan.chunk.blocks)(partial(self._transform_chunk, slot, *tiles, surveyed))
 
-        @loop(chunk.blocks)
-        def _(index: Index) -> None:
-            source, target = self.channel + chunk.start(index), slot * plan.words
-            load = loader(lambda v: source + vectors.start(v), vectors.size, upcoming)
-            if plan.format.is_integer:
-                store = plan.tile_planes.storer(self.tile_ref, vectors.start, vectors.size)
-            else:
-                store = plan.input_planes.storer(
-                    self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
-                )
-            matrices = [each.matrices.data for each in plan.algorithms]
-            transform(matrices, vectors.blocks, vectors.size, load, store, self.stage_ref)
-            if plan.format.is_integer:
-                words_ref = self.inputs_ref.at[index, :, pl.ds(target, plan.words)]
-                floats_ref = self.tile_ref.at[:, : chunk.size]
-                integers.pack_rows(floats_ref, words_ref, self.steps_ref.at[index, slot])
+    def _transform_chunk(
+        self, slot: Index, tile: Patch, upcoming: Patch, surveyed: Callable, index: Index
+    ) -> None:
+        plan, vectors = self.plan, vector_cover(self.plan.chunk.size)
+        source, target = self.channel + plan.chunk.start(index), slot * plan.words
+        load = pixel_loader(
+            self.x_ref, tile, lambda v: source + vectors.start(v), vectors.size, upcoming
+        )
+        if plan.format.is_integer:
+            store = plan.tile_planes.storer(self.tile_ref, vectors.start, vectors.size)
+        else:
+            store = plan.input_planes.storer(
+                self.inputs_ref.at[index], lambda v: target + vectors.start(v), vectors.size
+            )
+        matrices = [each.matrices.data for each in plan.algorithms]
+        transform(matrices, vectors.blocks, vectors.size, surveyed(load), store, self.stage_ref)
+        if plan.format.is_integer:
+            words_ref = self.inputs_ref.at[index, :, pl.ds(target, plan.words)]
+            floats_ref = self.tile_ref.at[:, : plan.chunk.size]
+            integers.pack_rows(floats_ref, words_ref, self.steps_ref.at[index, slot])
 
     def multiply(self, index: Index, first_panel: Index, panel: Index) -> None:
         """Adds one chunk of input channels to one panel's products."""
@@ -260,22 +152,28 @@ class _Step:
             kernel_ref = self.transformed_ref.at[first_panel + panel, index]
         else:
             kernel_ref, panel_ref = self.filter_ref, self.flat_ref.at[first_panel + panel]
-            _transform_filter(
+            filters.transform_chunk(
                 plan.algorithms, plan.chunk, index, panel_ref, kernel_ref, self.stage_ref
             )
         width, narrow = plan.channels.width, plan.format.is_integer
         skipped = 0 if narrow else plan.repeated(index)
         pace = cdiv(width, plan.slots // height)
+        planes, tiles = plan.input_planes.shape[0], plan.slots // height
+        turns = plan.block.size * plan.chunk.blocks * planes * tiles
+        first_plane = ((first_panel + panel) % plan.block.size * plan.chunk.blocks + index) * planes
+        block = divide(self.first_tile, plan.tiles.size)
+        fetch = fetch_ahead(plan.algorithms, plan.tiles, block, turns, self.x_ref, self.target.ref)
 
-        @loop(plan.input_planes.shape[0])
+        @loop(planes)
         def _(plane: Index) -> None:
             plane_ref, weights_ref = self.inputs_ref.at[index, plane], kernel_ref.at[plane]
             if narrow and not plan.in_advance:
-                _pack_filter(plan, index, weights_ref, self.words_ref)
+                filters.pack_plane(plan, index, weights_ref, self.words_ref)
                 weights_ref = self.words_ref
 
             @loop(divide(self.tiles + (height - 1), height))
             def _(tile: Index) -> None:
+                fetch((first_plane + plane) * tiles + tile)
                 top = tile * height
                 left = top * words + skipped
                 following = jnp.where(

@@ -15,14 +15,29 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks import register_tile
-from fnn_kernels.blocks.loops import Cover, Index, Ref, floats, loop, round_up, share
+from fnn_kernels.blocks.loops import (
+    LINE_FLOATS,
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    floats,
+    loop,
+    round_up,
+    share,
+)
 from fnn_kernels.blocks.narrow import Format
-from fnn_kernels.compiler import cpu_call
+from fnn_kernels.compiler import cpu_call, prefetch
 from fnn_kernels.reductions.sums import column_sums
 from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.winograd import integers
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
-from fnn_kernels.spatial.convolution.winograd.tiles import locate, pixel_loader
+from fnn_kernels.spatial.convolution.winograd.tiles import (
+    MOST_FETCHED_LINES,
+    fetch_ahead,
+    locate,
+    pixel_loader,
+)
 from fnn_kernels.spatial.convolution.winograd.transforms import (
     PanelVectors,
     Planes,
@@ -56,6 +71,11 @@ class Plan(NamedTuple):
     @property
     def slots(self) -> int:
         return round_up(self.chunk.size, self.height)
+
+    @property
+    def products(self) -> int:
+        """The register tiles in one plane of a step."""
+        return self.block.size * (self.slots // self.height)
 
     @property
     def input_planes(self) -> Planes:
@@ -144,7 +164,10 @@ def _winograd_gradient_kernel(
                 stage_ref,
             )
 
-        _sum_planes(inputs_ref, cotangents_ref, sums_ref, words_refs, plan, panels, tiles, turn)
+        turns = inputs_ref.shape[0] * plan.products
+        fetch = fetch_ahead(algorithms, plan.tiles, first_block + turn, turns, x_ref, dy_ref)
+        planes = inputs_ref, cotangents_ref, sums_ref
+        _sum_planes(fetch, *planes, words_refs, plan, panels, tiles, turn)
 
     outputs = PanelVectors(channels, first_panel, panels, plan.block.size, plan.slots)
 
@@ -164,7 +187,13 @@ def _winograd_gradient_kernel(
         transform(matrices, outputs.total, outputs.width, load, store, stage_ref)
 
 
+def _fetch_lines(planes_ref: Ref, plane: Index, start: Index, size: int) -> None:
+    lines = min(cdiv(size, LINE_FLOATS), MOST_FETCHED_LINES)
+    prefetch(planes_ref, (plane, pl.ds(start, lines, LINE_FLOATS)))
+
+
 def _sum_planes(
+    fetch: Callable[[Index], None],
     inputs_ref: Ref,
     cotangents_ref: Ref,
     sums_ref: Ref,
@@ -193,7 +222,14 @@ def _sum_planes(
 
             @loop(plan.slots // height)
             def _(tile: Index) -> None:
-                top = tile * height
+                top, number = tile * height, panel * (plan.slots // height) + tile
+                start = (panel * plan.slots + top) * width
+                fetch(plane * plan.products + number)
+                # The planes may not fit in cache: ask for these sums, and for the next factors.
+                _fetch_lines(sums_ref, plane, start, height * width)
+                for ref in (inputs_ref, cotangents_ref):
+                    each = max(ref.shape[1] // plan.products, 1)
+                    _fetch_lines(ref, plane + 1, number * each, each)
 
                 def column(t: Index) -> Array:
                     return left_ref[pl.ds(t * plan.chunk.size + top, height)]
@@ -208,6 +244,4 @@ def _sum_planes(
                     total = integers.product(size // 2, column, row, (height, width), steps)
                 else:
                     total = register_tile.product(tiles, column, row, jnp.zeros((height, width)))
-                register_tile.accumulate(
-                    sums_ref.at[plane], (panel * plan.slots + top) * width, total, turn == 0
-                )
+                register_tile.accumulate(sums_ref.at[plane], start, total, turn == 0)

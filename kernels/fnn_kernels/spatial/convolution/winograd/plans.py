@@ -16,7 +16,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.dispatch.operation import frozen_size, weights_are_frozen
 from fnn_kernels.reductions.sums import count_parts
 from fnn_kernels.spatial.convolution.channels import Channels
-from fnn_kernels.spatial.convolution.winograd import forward, gradient
+from fnn_kernels.spatial.convolution.winograd import blocking, gradient
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.geometry import Axis, Windows
 
@@ -25,6 +25,7 @@ _REGISTER_SUM = 64
 _MARGIN = 1.15  # The estimates run this much too low.
 _MOST_PRODUCTS = 14  # Along one axis: a line of them must nearly fit in registers.
 _SWEEP_CHANNELS, _GRADIENT_CHANNELS = 64, 128
+_GRADIENT_TILES = 32  # Summed in registers. The planes of more would leave the second-level cache.
 _MANY_TILES = 128  # So many repay transforming the kernel for them alone.
 _PART_TILES = 256  # So many repay writing a partial sum and reading it back.
 # In second-level caches: what the next level surely holds, and what it may.
@@ -146,7 +147,7 @@ def plan_forward(
     *,
     transposed: bool,
     beat: float = math.inf,
-) -> forward.Plan | None:
+) -> blocking.Plan | None:
     """The best plan for the output or the input's gradient, if any takes under ``beat`` cycles."""
     formats = [each for each in formats if channels.depth % each.group == 0]
     jobs = _jobs(windows, batch, channels, transposed, formats)
@@ -176,7 +177,7 @@ def plan_forward(
     block = Cover(panels, cdiv(panels, cuts))
     sweep = even_size(block.size, _SWEEP_CHANNELS / channels.width)
     chunk = Cover.of(channels.depth, _REGISTER_SUM, 2 if job.format.is_integer else cpu.lanes)
-    return forward.Plan(
+    return blocking.Plan(
         job.algorithms, channels, tiles, height, chunk, block, sweep, in_advance, job.format
     )
 
@@ -197,7 +198,7 @@ def plan_gradient(
         return None
     cpu, panels = current_cpu(), channels.cover.blocks
     parts = count_parts(job.tiles // _PART_TILES, windows.taps * channels.depth * channels.written)
-    tiles = Cover(job.tiles, even_size(cdiv(job.tiles, parts), _REGISTER_SUM, job.format.group))
+    tiles = Cover(job.tiles, even_size(cdiv(job.tiles, parts), _GRADIENT_TILES, job.format.group))
     parts = min(parts, tiles.blocks)
 
     chunk = Cover.of(channels.depth, _GRADIENT_CHANNELS, cpu.lanes)

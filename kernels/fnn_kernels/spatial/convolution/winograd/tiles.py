@@ -1,17 +1,32 @@
 """Where a tile lies in its image, and how to read it at the edges."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Index, Ref, cdiv, clip, divide, unravel
+from fnn_kernels.blocks.loops import (
+    LINE_FLOATS,
+    Cover,
+    Index,
+    Ref,
+    cdiv,
+    clip,
+    divide,
+    minimum,
+    unravel,
+)
 from fnn_kernels.blocks.precision import wide
-from fnn_kernels.compiler import prefetch
+from fnn_kernels.compiler import current_cpu, prefetch
 from fnn_kernels.spatial.boxes import zero_unless
 from fnn_kernels.spatial.convolution.winograd.algorithms import Algorithm
 from fnn_kernels.spatial.convolution.winograd.transforms import Load
+
+MOST_FETCHED_LINES = 24  # At once.
 
 
 class Line(NamedTuple):
@@ -123,3 +138,29 @@ def pixel_loader(
         return line
 
     return load
+
+
+def fetch_ahead(
+    algorithms: Sequence[Algorithm], tiles: Cover, block: Index, turns: int, *image_refs: Ref
+) -> Callable[[Index], None]:
+    """``fetch(turn)`` prefetches one of so many shares of what the next block of tiles covers.
+
+    It is called between products, when memory is idle. Tiles fill an image band by band, so the
+    fetching can run straight through each array, one band further on.
+    """
+    band = algorithms[1].tiles * (algorithms[0].tiles > 1)
+    ahead = jnp.float32(minimum((block + 1) * tiles.size + band, tiles.total))
+    streams = []
+    for ref in image_refs:
+        size, line = math.prod(ref.shape), LINE_FLOATS * 4 // ref.dtype.itemsize
+        lines = min(cdiv(size * tiles.size, tiles.total * turns * line), MOST_FETCHED_LINES)
+        last = size - lines * line * turns
+        if size > current_cpu().cache_floats and last > 0:
+            first = minimum((ahead * (size / tiles.total)).astype(np.int32), last)
+            streams.append((ref.reshape(size), first, lines, line))
+
+    def fetch(turn: Index) -> None:
+        for ref, first, lines, line in streams:
+            prefetch(ref, pl.ds(first + turn * (lines * line), lines, line))
+
+    return fetch

@@ -64,7 +64,8 @@ def multiply(matrix: np.ndarray, values: Sequence[Array]) -> list[Array]:
 def stage_shape(algorithms: Sequence[Algorithm]) -> tuple[int, ...]:
     """Scratch for any transform of these algorithms."""
     side = [max(*each.matrices.data.shape, each.outputs, each.axis.taps) for each in algorithms]
-    return side[1], side[0], STAGE_VECTORS, current_cpu().lanes
+    # An odd length spreads a row of the tile over the sets of the cache.
+    return side[1], side[0], STAGE_VECTORS | 1, current_cpu().lanes
 
 
 def transform(
