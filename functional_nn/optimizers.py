@@ -68,7 +68,7 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
                 f"chain: the state has {len(state)} parts, but needs {len(transformations)}, one "
                 "for each transformation. Make it with the chain's own init()."
             )
-        earlier = []
+        earlier: list[Any] = []
         for transformation, own in zip(transformations[:-1], state, strict=False):
             if isinstance(transformation, _Scaling) and len(earlier) == before_adam:
                 extra_args["gradient_scale"] = transformation.factor(gradients)

@@ -31,8 +31,8 @@ def _is_plain(variable: nnx.Variable) -> bool:
     )
 
 
-def optional(variable: nnx.Variable | None) -> Any:
-    """The array in a variable that may be absent."""
+def read(variable: nnx.Variable | None) -> Any:
+    """The array in a variable, or ``None`` if there is no variable."""
     if variable is None:
         return None
     return variable.get_raw_value() if _is_plain(variable) else variable[...]
@@ -47,7 +47,7 @@ def promoted(
     layer: nnx.Module, dtype: DTypeLike | None, x: Any, *variables: nnx.Variable | None
 ) -> tuple[Any, ...]:
     """The input and the variables' arrays in ``dtype``, by default their common floating one."""
-    x, weights = as_operand(type(layer).__name__, x), [optional(each) for each in variables]
+    x, weights = as_operand(type(layer).__name__, x), [read(each) for each in variables]
     alike = all(each is None or each.dtype == x.dtype for each in weights)
     if dtype is None and alike and jnp.issubdtype(x.dtype, jnp.floating):
         return x, *weights

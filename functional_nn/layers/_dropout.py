@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, optional, write
+from functional_nn.layers._arguments import check_rngs, read, write
 from functional_nn.ops.core._compiled import compiled
 
 
@@ -66,7 +66,7 @@ class Dropout(nnx.Module):
         return self._advance(_draw)
 
     def _advance(self, function: Callable[..., tuple[Array, Array]], *arguments: Any) -> Array:
-        result, count = function(optional(self.rngs.key), optional(self.rngs.count), *arguments)
+        result, count = function(read(self.rngs.key), read(self.rngs.count), *arguments)
         write(self.rngs.count, count)
         return result
 

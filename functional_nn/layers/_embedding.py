@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, optional, promoted
+from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, promoted, read
 
 _UNIT_ROWS = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
@@ -44,7 +44,7 @@ class Embedding(nnx.Module):
         self.embedding = nnx.Param(embedding_init(rngs.params(), (count, features), param_dtype))
 
     def __call__(self, indices: ArrayLike) -> Array:
-        return in_dtype(self.dtype, ops.embedding(optional(self.embedding), indices))
+        return in_dtype(self.dtype, ops.embedding(read(self.embedding), indices))
 
     def attend(self, x: Array) -> Array:
         """``x``'s dot product with every symbol's vector: the logits of a tied output layer."""

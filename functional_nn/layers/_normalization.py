@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, optional, write
+from functional_nn.layers._arguments import check_dtypes, check_rngs, in_dtype, read, write
 from functional_nn.ops.core._checks import as_operand
 from functional_nn.ops.normalization._group_norm import check_groups
 from functional_nn.ops.pointwise._named_activations import activation_function
@@ -60,8 +60,8 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         """Normalises ``x``, or ``x + residual``."""
-        x, bias = _at_least(self, x, self.dtype), optional(self.bias)
-        y = ops.layer_norm(x, optional(self.scale), bias, eps=self.eps, residual=residual)
+        x, bias = _at_least(self, x, self.dtype), read(self.bias)
+        y = ops.layer_norm(x, read(self.scale), bias, eps=self.eps, residual=residual)
         return in_dtype(self.dtype, y)
 
 
@@ -87,7 +87,7 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(features, param_dtype))
 
     def __call__(self, x: Array) -> Array:
-        y = ops.rms_norm(_at_least(self, x, self.dtype), optional(self.scale), eps=self.eps)
+        y = ops.rms_norm(_at_least(self, x, self.dtype), read(self.scale), eps=self.eps)
         return in_dtype(self.dtype, y)
 
 
@@ -131,8 +131,8 @@ class GroupNorm(nnx.Module):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         y = ops.group_norm(
             _at_least(self, x, self.dtype),
-            optional(self.scale),
-            optional(self.bias),
+            read(self.scale),
+            read(self.bias),
             groups=self.groups,
             eps=self.eps,
             activation=self.activation,
@@ -196,11 +196,11 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(features, jnp.float32))
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        running = optional(self.mean), optional(self.var)
+        running = read(self.mean), read(self.var)
         y, statistics = ops.batch_norm(
             _at_least(self, x, self.dtype),
-            optional(self.scale),
-            optional(self.bias),
+            read(self.scale),
+            read(self.bias),
             statistics=running if self.use_running_average else None,
             eps=self.eps,
             activation=self.activation,

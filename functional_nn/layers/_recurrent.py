@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_dtypes, check_rngs
+from functional_nn.layers._arguments import check_dtypes, check_rngs, read
 from functional_nn.ops.core._checks import as_operands
 from functional_nn.ops.core._precision import PrecisionLike
 
@@ -73,11 +73,11 @@ class _Recurrent(nnx.Module):
         scales = self.input_scale, self.hidden_scale
         arrays = {
             "x": x,
-            "input_kernel": self.input_kernel[...],
-            "hidden_kernel": self.hidden_kernel[...],
-            "bias": self.bias[...],
+            "input_kernel": read(self.input_kernel),
+            "hidden_kernel": read(self.hidden_kernel),
+            "bias": read(self.bias),
             "state": self._start() if state is None and self.start is not None else state,
-            "norm_scales": tuple(scale[...] for scale in scales if scale is not None) or None,
+            "norm_scales": tuple(read(scale) for scale in scales if scale is not None) or None,
             **self._own_arguments(),
         }
         options = {"lengths": lengths, "reverse": self.reverse, "precision": self.precision}
@@ -103,7 +103,7 @@ class _Recurrent(nnx.Module):
 
     def _start(self) -> State:
         zeros = jnp.zeros((2, self.hidden_features), self.bias.dtype)
-        parts = zeros if self.start is None else self.start[...]
+        parts = zeros if self.start is None else read(self.start)
         return (parts[0], parts[1]) if isinstance(self, LSTM) else parts[0]
 
     def _own_arguments(self) -> dict[str, Any]:
@@ -158,7 +158,7 @@ class GRU(_Recurrent):
         self.hidden_bias = nnx.Param(zeros) if use_hidden_bias else nnx.data(None)
 
     def _own_arguments(self) -> dict[str, Any]:
-        return {} if self.hidden_bias is None else {"hidden_bias": self.hidden_bias[...]}
+        return {} if self.hidden_bias is None else {"hidden_bias": read(self.hidden_bias)}
 
 
 class LSTM(_Recurrent):

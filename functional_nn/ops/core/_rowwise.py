@@ -6,7 +6,6 @@ For a dense layer or an embedding, that takes the memory of a copy of the weight
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -50,14 +49,6 @@ def on_examples(
     arrays, structure = jax.tree.flatten(operands)
     present = axes.of_present([slot is not None for slot in slots])
     return _Call(core, options, structure, present).bind(*arrays)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def rowwise(core: Callable[..., Any], options: Hashable, rows: Any, *weights: Any) -> Any:
-    """``core(options, rows, *weights)``, with the examples on axis 0 of ``rows``."""
-    (operands, structure), leading = jax.tree.flatten((rows, *weights)), len(jax.tree.leaves(rows))
-    axes = BatchAxes((0,) * leading + (None,) * (len(operands) - leading), (0,) * 16)
-    return _Call(core, (options,), structure, axes).bind(*operands)
 
 
 def _run(*operands: Array, call: _Call, jaxpr: Any) -> Sequence[Array]:

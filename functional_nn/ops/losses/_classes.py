@@ -20,7 +20,7 @@ from functional_nn.ops.core._checks import (
 )
 from functional_nn.ops.core._differentiable import Static, differentiable
 from functional_nn.ops.core._numerics import as_rows, sum_to_shape
-from functional_nn.ops.losses._ranges import as_class_weights
+from functional_nn.ops.losses._ranges import Weights, as_class_weights
 from functional_nn.ops.normalization._softmax import log_softmax
 
 
@@ -28,7 +28,7 @@ def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    weights: ArrayLike | None = None,
+    weights: Weights = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
     implementation: Implementation = None,

@@ -5,6 +5,7 @@ its example a NaN loss and gradient.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from functional_nn.ops.core._checks import as_floating, as_operand, check_shape
+
+Weights = ArrayLike | Sequence[float] | None
 
 
 def as_pair(
@@ -43,7 +46,7 @@ def within(x: Array, low: float, high: float) -> Array:
     return (x >= low - SLACK) & (x <= high + SLACK)
 
 
-def as_class_weights(op: str, weights: ArrayLike | None, scores: Array, name: str) -> Array | None:
+def as_class_weights(op: str, weights: Weights, scores: Array, name: str) -> Array | None:
     """One weight, not negative, for each entry on the last axis of ``scores``."""
     if weights is None:
         return None

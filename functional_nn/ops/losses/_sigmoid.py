@@ -7,12 +7,12 @@ from jax.typing import ArrayLike
 
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.core._numerics import as_rows, sum_to_shape
-from functional_nn.ops.losses._ranges import as_class_weights, as_pair, check_range
+from functional_nn.ops.losses._ranges import Weights, as_class_weights, as_pair, check_range
 from functional_nn.ops.pointwise._activations import softplus
 
 
 def sigmoid_cross_entropy(
-    logits: ArrayLike, targets: ArrayLike, *, positive_weights: ArrayLike | None = None
+    logits: ArrayLike, targets: ArrayLike, *, positive_weights: Weights = None
 ) -> Array:
     """The cross-entropy of ``p = sigmoid(logits)``, exact for logits of any size.
 

@@ -3,12 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fnn_kernels.blocks.formulas import fused
 from fnn_kernels.blocks.precision import accumulator, wide
-from fnn_kernels.compiler import fuse
-from fnn_kernels.dispatch import Operation
 
 SLACK = 1e-5  # A probability that is a rounded sum may be slightly out of range.
-_LEAST_ELEMENTS = 16 * 1024
 
 
 def _shares(logits: Array, targets: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -35,25 +33,5 @@ def _sigmoid_loss_gradient(
     return (wide(dy)[:, None] / x.shape[1] * slopes).astype(logits.dtype)
 
 
-def _is_large(logits: Array, *others: Array | None) -> bool:
-    return logits.size >= _LEAST_ELEMENTS
-
-
-loss = Operation(
-    "sigmoid_cross_entropy",
-    _sigmoid_loss,
-    fuse(_sigmoid_loss),
-    (0, 0, None),
-    (0,),
-    _is_large,
-    takes_narrow=True,
-)
-gradient = Operation(
-    "sigmoid_cross_entropy's gradient",
-    _sigmoid_loss_gradient,
-    fuse(_sigmoid_loss_gradient),
-    (0, 0, None, 0),
-    (0,),
-    _is_large,
-    takes_narrow=True,
-)
+loss = fused("sigmoid_cross_entropy", _sigmoid_loss, (0, 0, None), (0,))
+gradient = fused("sigmoid_cross_entropy's gradient", _sigmoid_loss_gradient, (0, 0, None, 0), (0,))

@@ -102,7 +102,8 @@ def _adam_kernel(adam: Adam, steps: int, rates_ref: Ref, *refs: Ref) -> None:
 
 
 def _by_kernel(rates: Array, *arrays: Array, adam: Adam) -> list[Array]:
-    sources, aliases = [], {}
+    sources: list[Array] = []
+    aliases = {}
     for start in range(0, len(arrays), 4):
         # Updates take the gradient's place, if they fit there.
         for offset, like in ((0 if adam.applies else 1, 0), (2, 2), (3, 3)):
