@@ -41,6 +41,7 @@ from functional_nn.data.tables._targets import (
     class_names,
     class_numbers,
     labelled_rows,
+    learn_stretch,
     target_values,
 )
 from functional_nn.data.tables._totals import find_totals, labelled_total, without_rows
@@ -79,6 +80,7 @@ __all__ = [
     "is_constant",
     "labelled_rows",
     "labelled_total",
+    "learn_stretch",
     "listing",
     "named_images",
     "named_table",

@@ -11,6 +11,7 @@ from functional_nn.models._gru_translator import GRUTranslator
 from functional_nn.models._mlp import MLP
 from functional_nn.models._resnet import ResNet
 from functional_nn.models._squeezenet import SqueezeNet
+from functional_nn.models._table_ensemble import TableEnsemble
 from functional_nn.models._transformer import Transformer
 from functional_nn.models._tree_lstm import TreeLSTM
 from functional_nn.models._vit import VisionTransformer
@@ -32,6 +33,7 @@ __all__ = [
     "ResNet",
     "SqueezeNet",
     "Stationary",
+    "TableEnsemble",
     "TextEncoder",
     "Transformer",
     "TransformerBlock",

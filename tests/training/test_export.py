@@ -49,7 +49,9 @@ def test_a_table_regressor_takes_raw_numbers_and_one_hot_categories(tmp_path):
     rows = [f"{s},{'red' if red else 'blue'},{s / 7}" for s, red in zip(size, is_red, strict=True)]
     table = tmp_path / "data.csv"
     table.write_text("\n".join(["size,colour,price", *rows]))
-    run = untrained("table_mlp", tmp_path, {"data.path": table, "model.hidden": [4]})
+    run = untrained(
+        "table_mlp", tmp_path, {"data.path": table, "model.kind": "mlp", "model.hidden": [4]}
+    )
     x, want = np.float32([size, 1 - is_red, is_red]).T, run.predict(table).values[:, None]
 
     description = training.export(run, tmp_path / "model.kan")

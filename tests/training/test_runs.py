@@ -68,7 +68,7 @@ def test_a_run_saves_its_results_and_its_best_weights(run):
     assert names >= {"config.toml", "checkpoint.safetensors", "curves.png", "confusion.png"}
     result = json.loads((run.folder / "result.json").read_text())
     assert result["test"]["accuracy"] == 1 and result["devices"] == 1
-    assert result["examples"] == {"train": 58, "validation": 14, "test": 18}
+    assert result["examples"] == {"train": 63, "validation": 9, "test": 18}
     best = min(history(run.folder), key=lambda record: record["validation"]["loss"])
     assert result["validation"].items() >= best["validation"].items()
     assert result["kept_step"] == best["step"]
@@ -105,7 +105,7 @@ def test_a_newcomers_slips_are_answered_with_the_right_command(run, fnn, table):
     assert "fnn train table_mlp data.path=" in fnn("train", table)[1]
     assert "Did you mean digits_cnn?" in fnn("train", "digit_cnn")[1]
     assert "folder comes first" in fnn("predict", table, run.folder)[1]
-    assert "batch_size = 64" in fnn("configs", "table_mlp")[1]
+    assert "batch_size = 128" in fnn("configs", "table_mlp")[1]
 
 
 def test_the_test_split_is_not_cut_again_from_changed_data(run, tmp_path, table):
@@ -218,6 +218,7 @@ def test_arrays_of_any_dtype_and_layout_are_saved_as_they_are():
 def test_divergence_stops_the_run_and_leaves_a_good_checkpoint(table, tmp_path):
     settings = [f"data.path={table}", "data.target=price", "model.hidden=[]", "data.validation=0"]
     settings += ["optimizer.name=sgd", "optimizer.learning_rate=1000", "train.patience=0"]
+    settings += ["model.kind=mlp"]
     with pytest.raises(FloatingPointError, match=r"non-finite at step .* last good checkpoint"):
         training.train("table_mlp", settings, out=tmp_path, quiet=True)
     assert all(

@@ -20,6 +20,7 @@ assert CONFIGS
 # Compiling is nearly all of the time, and each distinct layer compiles its own kernels.
 SMALLER = {
     "mlp": {"model.hidden": [8]},
+    "table_ensemble": {"model.hidden": [8], "model.size": 2},
     "cnn": {"model.channels": [8]},
     "resnet": {"model.widths": [8, 8], "model.blocks": [1, 1]},
     "squeezenet": {"model.stem": 8, "model.widths": [8], "model.fires": 1},

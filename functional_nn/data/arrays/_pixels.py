@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from fnn_kernels.cores import usable_cores
+from fnn_kernels.files import cache_folder
 from msgspec.structs import replace
 from PIL import Image
 
@@ -18,7 +19,6 @@ from functional_nn._progress import track
 from functional_nn.data.arrays import _image_file as image_file
 from functional_nn.data.arrays._image_file import BrokenImageError, File, fitted, opened
 from functional_nn.data.batches._examples import PLAIN, Framing
-from functional_nn.data.io._download import cache_folder
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
@@ -163,8 +163,8 @@ def _levels(files: Sequence[File]) -> tuple[float, float] | None:
 def _allocate(*shape: int) -> np.ndarray:
     if np.prod(shape) <= _IN_MEMORY_BYTES:
         return np.empty(shape, np.uint8)
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_folder()) as backing:
+    cache_folder("data").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder("data")) as backing:
         return np.memmap(backing, np.uint8, "w+", shape=shape)
 
 

@@ -4,13 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-import platformdirs
-
-
-def cache_folder() -> Path:
-    """Where downloads are kept."""
-    root = os.environ.get("FNN_CACHE_DIR") or platformdirs.user_cache_dir("functional-nn")
-    return Path(root) / "data"
+from fnn_kernels.files import cache_folder
 
 
 def find_local(name: str) -> Path | None:
@@ -29,7 +23,7 @@ def fetch(name: str, url: str, sha256: str) -> Path:
     import pooch  # Slow to import, and most runs download nothing.
     from pooch.downloaders import HTTPDownloader
 
-    path = cache_folder() / name
+    path = cache_folder("data") / name
     if not path.exists():
         print(f"Downloading {url}", file=sys.stderr)
     try:

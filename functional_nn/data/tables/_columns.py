@@ -16,12 +16,13 @@ from functional_nn.data.tables._features import (
     AnyColumn,
     DateColumn,
     Feature,
+    Knots,
     NumberColumn,
     TextColumn,
     WordsColumn,
 )
 from functional_nn.data.tables._frames import table_from
-from functional_nn.data.tables._learning import Kinds, learn_column
+from functional_nn.data.tables._learning import Kinds, learn_column, learn_knots
 from functional_nn.data.tables._read import read_table
 from functional_nn.data.tables._table import Table, listing, map_columns
 from functional_nn.data.tables._targets import labelled_rows
@@ -45,6 +46,10 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
     # The training file's delimiter and decimal mark, since a short file may not show its own.
     decimals: dict[str, Decimal] = msgspec.field(default_factory=dict)
     indexed: bool = False
+    # For an indexed model, those of each feature of the numbers and dates.
+    knots: list[Knots] = msgspec.field(default_factory=list)
+    # And for a numeric target with a long tail, what `learn_stretch` gave.
+    stretch: list[float] | None = None
     # Of the rules by which training read and split its table, so that it can be done again.
     version: int = 1
 
@@ -70,12 +75,14 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
                 f"{table.path} has no column to learn from beside {target!r}. Identifiers, "
                 "constants and text in which nothing repeats do not count."
             )
+        numbers = [column for column in features if isinstance(column, NumberColumn)]
         return msgspec.structs.replace(
             cls.like(table, [], target),
             features=features,
             text_target=target in kinds.text,
             unused=unused,
             indexed=indexed,
+            knots=learn_knots(table, rows, numbers) if indexed else [],
         )
 
     @classmethod

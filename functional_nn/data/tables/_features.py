@@ -1,19 +1,17 @@
 """What is stored of each column of a table, and how its cells become a model's inputs."""
 
+import unicodedata
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from functional_nn.data.tables._cells import category_key, code_key, distinct
+from functional_nn.data.tables._cells import category_key, code_key
 from functional_nn.data.tables._table import Table
 
 Cycle = Literal["year", "week", "day"]
 CYCLE_DAYS: dict[Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
-_WORD_ROWS = 2**15  # Cut into words at one time.
 
 
 class Feature(NamedTuple):
@@ -22,6 +20,13 @@ class Feature(NamedTuple):
     name: str
     mean: float = 0.0
     scale: float = 1.0
+
+
+class Knots(NamedTuple):
+    """Some of a feature's values in rising order, and the share of training rows below each."""
+
+    values: list[float]
+    ranks: list[float]
 
 
 class NumberColumn(msgspec.Struct, frozen=True, kw_only=True, tag="number", tag_field="kind"):
@@ -111,16 +116,11 @@ class WordsColumn(msgspec.Struct, frozen=True, tag="words", tag_field="kind", di
 
     def encode(self, table: Table) -> list[np.ndarray]:
         """Each word's position in ``vocabulary``, with -1 for any other and after the last."""
-        cells = table.text(self.name)
-        positions = np.full((self.length, len(cells)), -1, np.int16)
-        for start in range(0, len(cells), _WORD_ROWS):
-            words = pc.list_slice(words_of(cells[start : start + _WORD_ROWS]), 0, self.length)
-            different, codes = distinct(words.flatten())
-            known = np.array([self._positions.get(word, -1) for word in different.to_pylist()])
-            rows = pc.list_parent_indices(words).to_numpy()
-            places = np.arange(len(rows)) - np.searchsorted(rows, rows)
-            positions[places, start + rows] = known[codes]
-        return list(positions)
+        known, positions = self._positions, np.full((len(table), self.length), -1, np.int16)
+        for row, cell in zip(positions, table.texts(self.name), strict=True):
+            words = words_of(cell)[: self.length]
+            row[: len(words)] = [known.get(word, -1) for word in words]
+        return list(positions.T)
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -130,8 +130,21 @@ class WordsColumn(msgspec.Struct, frozen=True, tag="words", tag_field="kind", di
 AnyColumn = NumberColumn | DateColumn | TextColumn | WordsColumn
 
 
-def words_of(cells: pa.Array) -> pa.Array:
-    """Each cell's runs of letters and digits, in lower case. Each Chinese character is a word."""
-    text = pc.replace_substring_regex(pc.utf8_lower(cells), r"\p{Han}", r" \0 ")
-    text = pc.replace_substring_regex(text, r"[^\pL\pM\pN]+", " ")
-    return pc.split_pattern(pc.utf8_trim(text, " "), " ")
+class _Spacing(dict[int, str]):
+    """What each character becomes, so that spaces part words and accents stay in them."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        if unicodedata.category(character)[0] not in "LMN":
+            character = " "
+        elif unicodedata.name(character, "").startswith(("CJK", "IDEOGRAPHIC")):
+            character = f" {character} "
+        return self.setdefault(code, character)
+
+
+_SPACING = _Spacing()
+
+
+def words_of(cell: str) -> list[str]:
+    """Its runs of letters and digits, in lower case. Each Chinese character is a word."""
+    return cell.lower().translate(_SPACING).split()

@@ -19,6 +19,7 @@ from functional_nn.data.tables._features import (
     AnyColumn,
     Cycle,
     DateColumn,
+    Knots,
     NumberColumn,
     TextColumn,
     WordsColumn,
@@ -32,6 +33,8 @@ _COUNTED_ROWS, _COUNTED_SPELLINGS = 100_000, 30_000
 # Beyond so many categories, one must have this many rows to be worth a vector of its own.
 _FEW_CATEGORIES, _ROWS_A_CATEGORY = 20, 4
 _MAX_VOCABULARY, _MAX_WORDS = 8192, 128
+# A number gets a bin for so many rows, within limits for itself and for all numbers together.
+_ROWS_A_BIN, _MIN_BINS, _MAX_BINS, _MAX_TOTAL_BINS = 200, 8, 128, 4096
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uid|uuid)$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$")
 # Such an identifier names whom or what a row is about, however many rows each has.
 _SUBJECT = re.compile(
@@ -92,6 +95,27 @@ def learn_column(
             "taken as text. If the words mean that a value is missing, empty those cells."
         )
     return _learn_text(table, rows, name, indexed, literal=table.is_declared_text(name))
+
+
+def learn_knots(table: Table, rows: np.ndarray, columns: Sequence[NumberColumn]) -> list[Knots]:
+    """For each feature of ``columns``, the values between which a model may bend."""
+    features = max(1, sum(len(column.features()) for column in columns))
+    bins = max(_MIN_BINS, min(len(rows) // _ROWS_A_BIN, _MAX_BINS, _MAX_TOTAL_BINS // features))
+    return [
+        _knots(np.nan_to_num(values[_spread(rows)].astype(np.float32)), bins)
+        for column in columns
+        for values in column.encode(table)
+    ]
+
+
+def _knots(values: np.ndarray, bins: int) -> Knots:
+    different, counts = np.unique(values, return_counts=True)
+    ranks = (np.cumsum(counts) - counts / 2) / len(values)
+    # Plain quantiles would spend nearly every knot on one common value, such as a zero.
+    places = 0.2 * ranks + 0.8 * (np.arange(len(different)) + 0.5) / len(different)
+    inner = np.searchsorted(places[:-1], np.linspace(0, 1, bins + 1)[1:-1])
+    chosen = np.unique([0, *inner, len(different) - 1])
+    return Knots(different[chosen].tolist(), ranks[chosen].round(6).tolist())
 
 
 def is_identifier(table: Table, name: str) -> bool:
@@ -182,9 +206,8 @@ def _learn_text(
     # A category too rare to be met twice in this many rows has nothing to teach.
     cells = table.text(name).take(_spread(rows))
     spellings, codes = distinct(cells)
-    is_varied = len(spellings) > max(_FEW_CATEGORIES, len(cells) // _ROWS_A_CATEGORY)
-    if indexed and is_varied and _are_phrases(sample(cells)):
-        return _learn_words(name, cells)
+    if indexed and len(spellings) > _FEW_CATEGORIES and _is_free_text(cells, len(spellings)):
+        return _learn_words(name, spellings.to_pylist())
     uses = np.bincount(codes)
     commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
     counts = Counter[str]()
@@ -197,17 +220,25 @@ def _learn_text(
     return TextColumn(name, common) if common and common != [""] else None
 
 
-def _are_phrases(cells: pa.Array) -> bool:
-    return 2 * pc.match_substring_regex(cells, r"\S\s+\S|\p{Han}{4}").true_count > len(cells)
+def _is_free_text(cells: pa.Array, different: int) -> bool:
+    """Whether cells are phrases that seldom repeat. Two words, as in New York, must hardly ever."""
+    share = different / max(1, pc.not_equal(cells, "").true_count)
+    if share * _ROWS_A_CATEGORY < 1:
+        return False
+    phrases = sample(cells)
+    gaps = 1 if share > 0.8 else 2
+    are_phrases = pc.match_substring_regex(phrases, rf"(\S+\s+){{{gaps}}}\S|\p{{Han}}{{4}}")
+    return 2 * are_phrases.true_count > len(phrases)
 
 
-def _learn_words(name: str, cells: pa.Array) -> WordsColumn | None:
-    words = pc.list_slice(words_of(cells.unique()), 0, _MAX_WORDS)
-    different, codes = distinct(words.flatten())
-    uses = np.bincount(codes)
-    commonest = np.argsort(-uses, kind="stable")[:_MAX_VOCABULARY]
-    vocabulary = sorted(filter(None, different.take(commonest[uses[commonest] > 1]).to_pylist()))
-    length = math.ceil(np.quantile(pc.list_value_length(words), 0.99))
+def _learn_words(name: str, cells: list[str]) -> WordsColumn | None:
+    counts, lengths = Counter[str](), []
+    for cell in cells:
+        counts.update(set(words := words_of(cell)[:_MAX_WORDS]))
+        lengths.append(len(words))
+    ranked = sorted(counts, key=lambda word: (-counts[word], word))[:_MAX_VOCABULARY]
+    vocabulary = sorted(word for word in ranked if counts[word] > 1)
+    length = max(1, math.ceil(np.quantile(lengths, 0.99)))
     return WordsColumn(name, vocabulary, length) if vocabulary else None
 
 

@@ -14,6 +14,8 @@ from functional_nn.data.tables._table import Table, listing
 
 # Whole numbers with more values than this are quantities, unless an integer array counts them off.
 _MAX_GUESSED_CLASSES = 20
+# A kurtosis. That of a normal distribution is 3, and that of an exponential one 9.
+_LONG_TAIL = 10
 
 
 def labelled_rows(
@@ -134,6 +136,25 @@ def target_values(examples: Examples) -> np.ndarray:
     if y.dtype.kind not in "biuf" or (examples.class_names and examples.sorts_classes):
         raise ValueError(f"{examples.origin}: regression needs numbers, but the targets are text.")
     return y.astype(np.float64).reshape(len(y), -1)
+
+
+def learn_stretch(y: np.ndarray) -> list[float] | None:
+    """If the targets have a long tail, how a network's output is to be stretched to reach it.
+
+    It is the centre, unit, mean, spread, low and high of ``models.TableEnsemble``'s stretch, for
+    the targets as they are once standardised.
+    """
+    mean, deviation = y.mean(), y.std()
+    if not deviation or np.mean(((y - mean) / deviation) ** 4) < _LONG_TAIL:
+        return None
+    centre = 0.0 if y.min() >= 0 and mean > np.median(y) else np.median(y)
+    sizes = np.abs(y - centre)
+    unit = np.quantile(sizes[sizes > 0], 0.5 if centre else 0.1)
+    angles = np.arcsinh((y - centre) / unit)
+    # A quantity that was never negative stays so. Otherwise a little beyond training is allowed.
+    low = angles.min() - (min(0.5, angles.min() / 2) if angles.min() >= 0 else 0.5)
+    shape = [angles.mean(), angles.std(), low, angles.max() + 0.5]
+    return list(map(float, [(centre - mean) / deviation, unit / deviation, *shape]))
 
 
 def required_targets(examples: Examples) -> np.ndarray:

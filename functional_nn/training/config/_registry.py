@@ -27,6 +27,7 @@ DATA: list[type[DataConfig]] = [
 
 MODELS: list[type[ModelConfig]] = [
     _networks.MLPConfig,
+    _networks.TableEnsembleConfig,
     _networks.CNNConfig,
     _networks.ResNetConfig,
     _networks.SqueezeNetConfig,

@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import itertools
+import math
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -12,10 +14,12 @@ from flax import nnx
 from msgspec.structs import asdict
 
 from functional_nn import models
+from functional_nn.data import Columns, Splits
 from functional_nn.models._resnet import Stem
 from functional_nn.training.tasks._task import Fraction, ModelConfig, Positive, Task
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
 from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
+from functional_nn.training.tasks.arrays._table_data import TableData
 
 _Widths = tuple[Positive, ...]
 
@@ -42,6 +46,31 @@ class MLPConfig(_Predictor, frozen=True, tag="mlp"):
 
     def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
         return models.MLP(task.input_shape, task.outputs, **asdict(self), rngs=rngs)
+
+
+class TableEnsembleConfig(_Predictor, frozen=True, tag="table_ensemble"):
+    """The options of :class:`models.TableEnsemble`."""
+
+    size: Positive = 8
+    hidden: _Widths = (192, 192)
+    embedding: Positive = 4
+    activation: str = "relu"
+    dropout: Fraction = 0.1
+
+    def prepare(self, data: Any, seed: int, saved: Any = None, **given: Any) -> tuple[Task, Splits]:
+        encoding = {"indexed": True} if isinstance(data, TableData) else {}
+        return data.prepare(seed, saved, **encoding, **given)
+
+    def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
+        build = partial(models.TableEnsemble, outputs=task.outputs, **asdict(self), rngs=rngs)
+        if not isinstance(columns := task.inputs, Columns):
+            return build(math.prod(task.input_shape))
+        return build(
+            columns.knots,
+            categories=[len(column.categories) for column in columns.categories],
+            texts=[(len(column.vocabulary), column.length) for column in columns.texts],
+            stretch=columns.stretch,
+        )
 
 
 class CNNConfig(_Predictor, frozen=True, tag="cnn"):

@@ -45,6 +45,10 @@ class SupervisedArrays(Supervised, ArrayTask, frozen=True, tag="supervised"):
         return ArrayTask.export_notes(self) | self.head.export_notes()
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
+        if callable(getattr(model, "members", None)):
+            raise ValueError(
+                "A KANN file cannot hold an ensemble. Train with model.kind=mlp, or use .onnx."
+            )
         ending, cost = self.head.kann_ending()
         steps = [*self.kann_opening(), model, *ending]
         kann.save(steps, path, input_shape=self.input_shape, cost=cost)

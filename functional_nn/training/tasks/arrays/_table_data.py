@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from functional_nn import data
@@ -69,6 +70,9 @@ class TableData(LabelledData, frozen=True, tag="table"):
             if pool.class_names and table.holds_numbers(target):
                 kinds = kinds._replace(text=[*kinds.text, target])
             columns = Columns.learn(table, rows["train"][1], names, target, kinds, indexed=indexed)
+            if indexed and problem == "regression":
+                stretch = data.learn_stretch(data.target_values(pool)[rows["train"][1]])
+                columns = msgspec.structs.replace(columns, stretch=stretch)
             task = self.new_task(problem, columns, rows)
         encoded = {
             split: (task.inputs.encode(part), task.targets(labelled[split]))
