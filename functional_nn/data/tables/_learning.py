@@ -110,6 +110,10 @@ def learn_knots(table: Table, rows: np.ndarray, columns: Sequence[NumberColumn])
 
 def _knots(values: np.ndarray, bins: int) -> Knots:
     different, counts = np.unique(values, return_counts=True)
+    # Between values that differ only by rounding, a bin would be a cliff.
+    sizes = np.maximum(np.abs(different[1:]), np.median(np.abs(values)))
+    firsts = np.flatnonzero(np.r_[True, np.diff(different) > 1e-5 * sizes])
+    different, counts = different[firsts], np.add.reduceat(counts, firsts)
     ranks = (np.cumsum(counts) - counts / 2) / len(values)
     # Plain quantiles would spend nearly every knot on one common value, such as a zero.
     places = 0.2 * ranks + 0.8 * (np.arange(len(different)) + 0.5) / len(different)
