@@ -137,7 +137,10 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
             "free text": [f"{each.name} ({len(each.vocabulary)} words)" for each in self.texts],
             "left out, as identifiers or constants, or because no value repeats": self.unused,
         }
-        return [f"{kind}: {listing(names)}" for kind, names in groups.items() if names]
+        lines = [f"{kind}: {listing(names)}" for kind, names in groups.items() if names]
+        if self.texts == self.features:
+            lines.append("on text alone, the text_finetune config is likely to do better")
+        return lines
 
     def open(self, source: Any, **options: Any) -> Table:
         """Another file, or anything that :func:`table_from` takes, with or without the target.
