@@ -178,9 +178,9 @@ class _Attention:
     def operands(self) -> list[_Placed]:
         return [self.query, self.key, self.value, *self.masks, *filter(None, [self.bias])]
 
-    def compute(self, values: dict[Any, Any]) -> Array:
+    def compute(self, values: dict[Any, Any]) -> list[Array]:
         def read(x: _Placed, *groups: Sequence[Hashable]) -> Array:
-            return self.arranged(jaxprs.run_equations([], values, [x.atom])[0], x.labels, *groups)
+            return self.arranged(jaxprs.read(values, [x.atom])[0], x.labels, *groups)
 
         heads = [*self.heads, *self.group]
         q = read(self.query, self.batch, self.time, heads, ["depth"])
@@ -198,7 +198,7 @@ class _Attention:
         y = self.arranged(
             y, labels, *([label] for label in self.result.labels if label is not None)
         )
-        return y.reshape(self.result.atom.aval.shape)
+        return [y.reshape(self.result.atom.aval.shape)]
 
     def _with_edge_cases(self, y: Array, v: Array, mask: Any, bias: Any) -> Array:
         """Our operator gives zeros where a query sees no key. The user's softmax does not.
@@ -330,18 +330,8 @@ def with_attention(program: ClosedJaxpr, narrow: bool) -> ClosedJaxpr:
         is_sharded = any(any(getattr(x.aval.sharding, "spec", ())) for x in equation.outvars)
         for side in (0, 1) if equation.primitive.name == "dot_general" and not is_sharded else ():
             with contextlib.suppress(_NoMatchError):
-                found[id(equation)] = _match(search, equation, side, narrow)
-
-    def replaced(*args: Array) -> list[Array]:
-        values = jaxprs.bound_inputs(flat, args)
-
-        def visit(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-            attention = found.get(id(equation))
-            return [attention.compute(values)] if attention else jaxprs.bind(equation, operands)
-
-        return jaxprs.run_equations(search.equations, values, flat.jaxpr.outvars, visit)
-
-    return jaxprs.pruned(jax.make_jaxpr(replaced)(*flat.in_avals)) if found else flat
+                found[id(equation)] = _match(search, equation, side, narrow).compute
+    return jaxprs.substituted(flat, found)
 
 
 def _has_softmax(jaxpr: Any) -> bool:

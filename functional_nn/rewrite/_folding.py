@@ -15,9 +15,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from functional_nn.rewrite import _jaxprs as jaxprs
 from functional_nn.rewrite._graph import Graph
 
-# Gives the results of the norm's last equation, from the values so far.
-Fold = Callable[[dict[Any, Any]], Sequence[Array]]
-
 
 def with_norms_folded(flat: ClosedJaxpr, known: Sequence[bool]) -> ClosedJaxpr:
     """``flat``, given which of its arguments are weights, with the folds that it allows."""
@@ -25,28 +22,14 @@ def with_norms_folded(flat: ClosedJaxpr, known: Sequence[bool]) -> ClosedJaxpr:
     inputs = [v for v, is_known in zip(flat.jaxpr.invars, known, strict=True) if not is_known]
     dependent, _ = jaxprs.downstream(graph.equations, inputs)
     varying = {*inputs, *(v for equation in dependent for v in equation.outvars)}
-    folds: dict[int, Fold] = {}
+    folds: dict[int, jaxprs.Substitute] = {}
     for equation in dependent:
         if not varying.intersection(jaxprs.variables(equation.invars[1:])):
             if equation.primitive.name == "conv_general_dilated":
                 folds |= _of_lax(graph, equation, varying)
             elif _is_operation(equation, "convolution"):
                 folds |= _of_operators(graph, equation, varying)
-
-    def folded(*args: Array) -> list[Array]:
-        values = jaxprs.bound_inputs(flat, args)
-
-        def visit(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-            fold = folds.get(id(equation))
-            return fold(values) if fold else jaxprs.bind(equation, operands)
-
-        return jaxprs.run_equations(graph.equations, values, flat.jaxpr.outvars, visit)
-
-    return jaxprs.pruned(jax.make_jaxpr(folded)(*flat.in_avals)) if folds else flat
-
-
-def _read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
-    return jaxprs.run_equations([], values, atoms)
+    return jaxprs.substituted(flat, folds)
 
 
 def _offset_and_gain(affine: Callable[[Array], Array], origin: Array) -> tuple[Array, Array]:
@@ -54,7 +37,7 @@ def _offset_and_gain(affine: Callable[[Array], Array], origin: Array) -> tuple[A
     return offset, gain.reshape(-1)
 
 
-def _of_lax(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, Fold]:
+def _of_lax(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
     """A stock norm is arithmetic with one constant for each channel."""
     (y,), (_, kernel_axes, result_axes) = conv.outvars, conv.params["dimension_numbers"]
     shape = tuple(n if axis == result_axes[1] else 1 for axis, n in enumerate(y.aval.shape))
@@ -74,7 +57,7 @@ def _of_lax(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, Fold]:
             return jaxprs.run_equations(steps, values | {y: z}, [last])[0]
 
         offset, gain = _offset_and_gain(affine, jnp.zeros(shape, jnp.float32))
-        x, kernel = _read(values, conv.invars)
+        x, kernel = jaxprs.read(values, conv.invars)
         scaled = kernel * jnp.expand_dims(gain, kernel_axes[1:])
         return [jaxprs.bind(conv, [x, scaled])[0] + offset]
 
@@ -86,7 +69,7 @@ def _is_operation(equation: JaxprEqn | None, name: str) -> bool:
     return bool(call and call.operation.name == name and not call.mapped)
 
 
-def _of_operators(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, Fold]:
+def _of_operators(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
     """Our norm's residual and activation go into the convolution's kernel too."""
     y, options = conv.outvars[0], dict(conv.params["call"].options)
     has_ending = any(map(options.get, ("activation", "transposed", "keeps")))
@@ -110,7 +93,10 @@ def _fold_operators(
     conv: JaxprEqn, norm: JaxprEqn, per_channel: list[bool], values: dict[Any, Any]
 ) -> list[Array]:
     call, result = norm.params["call"], conv.outvars[0].aval
-    (x, kernel, *bias), operands = _read(values, conv.invars), _read(values, norm.invars)
+    (x, kernel, *bias), operands = (
+        jaxprs.read(values, conv.invars),
+        jaxprs.read(values, norm.invars),
+    )
     options = dict(call.options)
     linear = dataclasses.replace(call, options=tuple((options | {"activation": None}).items()))
 

@@ -1,7 +1,7 @@
 """Runs, opens up and compares jaxprs, for the tools that inspect or rewrite a function."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 Visitor = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+# Gives an equation's results, from the value of each variable so far.
+Substitute = Callable[[dict[Any, Any]], Sequence[Any]]
 
 REMAT = primitives.remat_p.name
 # Calls that mean the same when replaced by their bodies, even under differentiation.
@@ -28,6 +30,11 @@ def bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     return results if primitive.multiple_results else [results]
 
 
+def read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+    """The values of variables and literals."""
+    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+
 def run_equations(
     equations: Sequence[JaxprEqn],
     values: dict[Any, Any],
@@ -35,15 +42,11 @@ def run_equations(
     visit: Visitor = bind,
 ) -> list[Any]:
     """The ``results``, with ``visit`` giving each equation's own. They are added to ``values``."""
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
     for equation in equations:
         with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
-            found = visit(equation, read(equation.invars))
+            found = visit(equation, read(values, equation.invars))
         values.update(zip(equation.outvars, found, strict=True))
-    return read(results)
+    return read(values, results)
 
 
 def opened(closed: Any) -> Jaxpr:
@@ -81,8 +84,8 @@ def prune(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEq
 def free_variables(equations: Sequence[JaxprEqn], results: Sequence[Any] = ()) -> list[Any]:
     """What the equations and the results read, and no equation defines."""
     defined = {variable for equation in equations for variable in equation.outvars}
-    read = variables([*(atom for equation in equations for atom in equation.invars), *results])
-    return [variable for variable in read if variable not in defined]
+    used = variables([*(atom for equation in equations for atom in equation.invars), *results])
+    return [variable for variable in used if variable not in defined]
 
 
 def downstream(
@@ -124,6 +127,21 @@ def retraced(closed: Any, visit: Visitor) -> ClosedJaxpr:
     """The jaxpr of running ``closed`` through ``visit``, without its unused equations."""
     types = [variable.aval for variable in opened(closed).invars]
     return pruned(jax.make_jaxpr(lambda *args: walk(closed, args, visit))(*types))
+
+
+def substituted(flat: ClosedJaxpr, substitutes: Mapping[int, Substitute]) -> ClosedJaxpr:
+    """``flat``, with other ways to compute the results of the equations that have these ids."""
+
+    def run(*args: Any) -> list[Any]:
+        values = bound_inputs(flat, args)
+
+        def visit(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            substitute = substitutes.get(id(equation))
+            return substitute(values) if substitute else bind(equation, operands)
+
+        return run_equations(flat.jaxpr.eqns, values, flat.jaxpr.outvars, visit)
+
+    return pruned(jax.make_jaxpr(run)(*flat.in_avals)) if substitutes else flat
 
 
 def pruned(closed: ClosedJaxpr) -> ClosedJaxpr:

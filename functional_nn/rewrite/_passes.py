@@ -21,7 +21,7 @@ from functional_nn.rewrite._regions import Region
 View = tuple[int, int, int]
 
 _REDUCE = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}
-_ROW_COST = 8  # Of starting a row, in elements.
+_ROW_COST, _STEP_COST = 2, 20_000  # Of starting a row, and one of XLA's steps, in elements.
 
 
 class _Line(NamedTuple):
@@ -122,10 +122,10 @@ class Pass:
         view: The shape in which it sees its elements, if one suits all of its operands.
     """
 
-    def __init__(self, region: Region, chains: Chains) -> None:
+    def __init__(self, region: Region, borrowed: set[Any], chains: Chains) -> None:
         self.region, self.graph = region, chains.graph
         self.links: dict[Any, Link] = {}
-        leaves, members = {}, set(region.members)
+        leaves, members = {}, {*region.members, *borrowed}
         pending: list[tuple[Any, bool]] = [(member, False) for member in reversed(region.members)]
         while pending:
             variable, is_ready = pending.pop()
@@ -154,11 +154,12 @@ class Pass:
         return [name for name in names if name not in ("broadcast_in_dim", "stop_gradient")]
 
     def is_worthwhile(self) -> bool:
-        """Whether it can run, and beats XLA, which fuses plain arithmetic well enough."""
+        """Whether it can run, and beats XLA, which does plain arithmetic on like arrays in place."""
         if self.view is None or self.product:
             return self.view is not None
         has_whole = any(use.is_whole for use in self.leaves)
-        if not has_whole or not (REDUCTIONS | COSTLY).intersection(self.names):
+        spreads = any(len(use.pattern) > 1 for use in self.leaves)
+        if not has_whole or not (spreads or (REDUCTIONS | COSTLY).intersection(self.names)):
             return False
         types = jax.eval_shape(self._operands, [_type(use.atom) for use in self.leaves])
         return can_fuse(self._formula(self.region.members), *types)
@@ -215,11 +216,11 @@ class Pass:
         cost = outer * rows * (-columns % lanes + _ROW_COST + max(columns - cached, 0) / 8) + outer
         for use in self.leaves:
             spread = math.prod(itertools.compress(view, _varying(self._axes(use.pattern, view))))
-            cost += 2 * spread * (spread > use.atom.aval.size)
+            cost += (_STEP_COST + 2 * spread) * (spread > use.atom.aval.size)
         for link in self.totals:
             reduced = _reduced_axes(self._axes(link.result, view))
             left = math.prod(size for axis, size in enumerate(view) if axis not in reduced)
-            cost += 4 * left * (left > link.equation.outvars[0].aval.size)
+            cost += (_STEP_COST + 4 * left) * (left > link.equation.outvars[0].aval.size)
         return cost
 
     def _formula(self, wanted: Sequence[Any]) -> _Formula:

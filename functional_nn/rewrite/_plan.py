@@ -15,6 +15,7 @@ from functional_nn.rewrite._attention import with_attention
 from functional_nn.rewrite._chains import Chains
 from functional_nn.rewrite._graph import Graph
 from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels
+from functional_nn.rewrite._one_hots import with_one_hots
 from functional_nn.rewrite._passes import Pass
 from functional_nn.rewrite._products import Product, precision_of
 from functional_nn.rewrite._regions import Regions
@@ -50,12 +51,14 @@ class Plan:
         self.narrow = narrow
         program = program if sharded else with_attention(program, narrow)
         self.program = jaxprs.retraced(program, jaxprs.inlining())
+        arrays = (v.aval for equation in self.program.eqns for v in equation.outvars)
+        fuses = not (sharded or any(any(x.sharding.spec) for x in arrays if hasattr(x, "sharding")))
+        self.program = with_one_hots(self.program) if fuses else self.program
         self.graph = Graph(self.program)
         self._makers: dict[Any, Step] = {}
         for equation in self.graph.equations:
             self._add(self._single(equation))
-        arrays = (v.aval for equation in self.graph.equations for v in equation.outvars)
-        if not sharded and not any(any(x.sharding.spec) for x in arrays if hasattr(x, "sharding")):
+        if fuses:
             self._fuse()
         self.steps = self._needed_steps()
 
@@ -65,7 +68,7 @@ class Plan:
         for step in self.steps:
             equation = step.equation.replace(invars=list(step.inputs), outvars=list(step.outputs))
             jaxprs.run_equations([equation], values, [], partial(self.evaluate, step, visit))
-        return jaxprs.run_equations([], values, self.program.jaxpr.outvars)
+        return jaxprs.read(values, self.program.jaxpr.outvars)
 
     @staticmethod
     def evaluate(step: Step, visit: jaxprs.Visitor, _: Any, operands: list[Any]) -> Sequence[Any]:
@@ -100,8 +103,9 @@ class Plan:
             name = "product, and a sum" if product.total else "product"
             self._add(Step(product.equation, factors, outputs, name, partial(_multiply, product)))
         chains = Chains(graph, frozenset(taken))
-        for region in Regions(chains, products):
-            work = Pass(region, chains)
+        regions = Regions(chains, products)
+        for region in regions:
+            work = Pass(region, regions.borrowed(region), chains)
             if not work.is_worthwhile():
                 continue
             inputs, outputs = [use.atom for use in work.leaves], region.members

@@ -1,7 +1,7 @@
 """Groups the links of chains into regions, each of which one pass over memory can compute."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from functional_nn.rewrite._chains import Chains, Link, Use
@@ -82,6 +82,27 @@ class Regions:
                 found[use] = not (use.is_whole and use.atom in self.chains.transient)
                 pending += [] if found[use] else self.chains.links[use.atom].uses
         return [use for use, is_leaf in found.items() if is_leaf]
+
+    def borrowed(self, region: Region) -> set[Any]:
+        """Members of earlier passes that this one can work out again, without reading more."""
+        links = self.chains.links
+
+        def arrays_read(members: Collection[Any]) -> set[Any]:
+            uses = (use for member in members for use in self.leaves(links[member]))
+            return {use.atom for use in uses if use.is_whole}.difference(members)
+
+        borrowed: set[Any] = set()
+        for wanted in sorted(arrays_read(region.members), key=self.chains.graph.place):
+            maker = self._of[wanted].root if wanted in links else None
+            if not maker or maker.product or not maker.size == region.size == wanted.aval.size:
+                continue
+            steps = {wanted}
+            while earlier := arrays_read(steps).intersection(maker.members):
+                steps |= earlier
+            own = {*region.members, *borrowed}
+            if len(arrays_read(own | steps)) <= len(arrays_read(own)):
+                borrowed |= steps
+        return set() if region.product else borrowed
 
     def _add(self, members: list[Any], reads: Sequence[Any]) -> Region:
         region = Region(list(members), len(self._all), bits=1 << len(self._all))
