@@ -31,6 +31,7 @@ _ELEMENTWISE = frozenset(
     | {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "xor", "not", "select_n"}
     | {"stop_gradient", *COSTLY}
 )
+_OPEN_FOR_INTEGERS = frozenset({"div", "pow", "convert_element_type"})
 _DTYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int32", "bool")))
 
 
@@ -85,7 +86,11 @@ def _is_elementwise(equation: JaxprEqn) -> bool:
             for step in steps
         )
     atoms = *equation.invars, *equation.outvars
-    is_known = equation.primitive.name in _ELEMENTWISE
+    if equation.primitive.name not in _ELEMENTWISE:
+        return False
+    name, is_integer = equation.primitive.name, any(x.aval.dtype == jnp.int32 for x in atoms)
+    # XLA gives a value to each integer division and conversion that the processor leaves open.
+    is_known = not (is_integer and name in _OPEN_FOR_INTEGERS)
     return is_known and all(atom.aval.dtype in _DTYPES for atom in atoms) and fusible(equation)
 
 

@@ -89,12 +89,12 @@ def free_variables(equations: Sequence[JaxprEqn], results: Sequence[Any] = ()) -
 
 
 def downstream(
-    equations: Sequence[JaxprEqn], sources: Iterable[Any]
+    equations: Sequence[JaxprEqn], sources: Iterable[Any], *, effects: bool = True
 ) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-    """The equations that depend on ``sources`` or have effects, and the others."""
+    """The equations that depend on ``sources``, or on any ``effects``, and the others."""
     reached, dependent, others = set(sources), [], []
     for equation in equations:
-        if equation.effects or reached.intersection(variables(equation.invars)):
+        if (effects and equation.effects) or reached.intersection(variables(equation.invars)):
             reached.update(equation.outvars)
             dependent.append(equation)
         else:

@@ -42,7 +42,7 @@ def linearized(
     joint = jaxprs.retraced(nested, jaxprs.inlining(jaxprs.PLAIN_CALLS))
     jaxpr = joint.jaxpr
     args, tangents = jaxpr.invars[: len(types)], jaxpr.invars[len(types) :]
-    linear, forward = jaxprs.downstream(jaxpr.eqns, tangents)
+    linear, forward = jaxprs.downstream(jaxpr.eqns, tangents, effects=False)
     moving = {*tangents, *(v for equation in linear for v in equation.outvars)}
     pushed = {
         i: tangent

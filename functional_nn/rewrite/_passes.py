@@ -154,7 +154,7 @@ class Pass:
         return [name for name in names if name not in ("broadcast_in_dim", "stop_gradient")]
 
     def is_worthwhile(self) -> bool:
-        """Whether it can run, and beats XLA, which does plain arithmetic on like arrays in place."""
+        """Whether it can run and beats XLA, which does plain arithmetic on like arrays well."""
         if self.view is None or self.product:
             return self.view is not None
         has_whole = any(use.is_whole for use in self.leaves)

@@ -29,6 +29,7 @@ class Step:
         equation: The one that it is known by.
         compute: Takes the values of ``inputs`` and the wanted ``outputs``. If it is ``None``, the
             equation runs as it is.
+        picks: Whether it can give just some of its outputs.
     """
 
     equation: JaxprEqn
@@ -36,6 +37,7 @@ class Step:
     outputs: Sequence[Any]
     name: str
     compute: Callable[[list[Any], list[Any]], Sequence[Array]] | None = None
+    picks: bool = False
 
 
 class Plan:
@@ -101,7 +103,9 @@ class Plan:
             factors = [product.left.atom, product.right.atom]
             outputs = [product.result.atom, *filter(None, [product.total])]
             name = "product, and a sum" if product.total else "product"
-            self._add(Step(product.equation, factors, outputs, name, partial(_multiply, product)))
+            self._add(
+                Step(product.equation, factors, outputs, name, partial(_multiply, product), True)
+            )
         chains = Chains(graph, frozenset(taken))
         regions = Regions(chains, products)
         for region in regions:
@@ -114,7 +118,9 @@ class Plan:
                 inputs = [product.left.atom, product.right.atom, *inputs]
                 outputs = [product.result.atom, *outputs]
                 equation, name = product.equation, "product, then "
-            self._add(Step(equation, inputs, outputs, name + ", ".join(work.names), work.compute))
+            self._add(
+                Step(equation, inputs, outputs, name + ", ".join(work.names), work.compute, True)
+            )
 
     def _needed_steps(self) -> list[Step]:
         """The steps that the results depend on, each left with only the outputs that are read."""
@@ -127,7 +133,7 @@ class Plan:
                 before[step] = list(filter(None, map(self._makers.get, inputs)))
                 pending += inputs
         for step in before:
-            if step.name.startswith(("one pass", "product")):
+            if step.picks:
                 step.outputs = [variable for variable in step.outputs if variable in read]
         return list(graphlib.TopologicalSorter(before).static_order())
 

@@ -231,3 +231,26 @@ def test_only_the_matmul_setting_and_bfloat16_arrays_allow_16_bits():
 def test_bfloat16_layers():
     args = [x.astype(jnp.bfloat16) for x in normals(*ROWS)]
     check(lambda x, w, b: jax.nn.softmax(jnp.tanh(x @ w + b)), args, 5e-2, sides=["outside"])
+
+
+FUNCTIONS = (
+    *(jnp.exp, jnp.exp2, jnp.expm1, jnp.log, jnp.log1p, jnp.tanh, jnp.sin, jnp.cos, jnp.sqrt),
+    *(lax.logistic, lax.erf, lax.erfc, lax.rsqrt, jnp.sign, jnp.floor, jnp.round, lax.round),
+    *(lambda x: x**-3, lambda x: x**1.5, lambda x: 2.5**x, lambda x: x**x, lambda x: 1 / x),
+    *(lambda x: jnp.maximum(x, 0), lambda x: lax.clamp(0.0, x, 6.0), jnp.isfinite, jnp.isnan),
+)
+
+
+def test_each_function_keeps_its_extreme_values():
+    sizes = np.float32(
+        [0, 1e-30, 1e-6, 0.5, 1, 2.5, 3, 9, 20, 80, 100, 1e4, 1e7, 1e30, np.inf, np.nan]
+    )
+    x = jnp.asarray(np.tile([*sizes, *-sizes], (16, 1)))
+
+    def fn(x):
+        return [function(x) for function in FUNCTIONS]
+
+    assert on_kernels(fn, x).count("one pass") == 1
+    for number, pair in enumerate(zip(accelerate(fn)(x), jax.jit(fn)(x), strict=True)):
+        got, want = (np.float32(each[0]) for each in pair)
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-37, err_msg=f"function {number}")
