@@ -83,7 +83,6 @@ def _of_operators(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, 
     per_channel = [axis is None for axis in call.batch_axes()[0]]
     statistics = jaxprs.variables(x for x, own in zip(norm.invars, per_channel, strict=True) if own)
     is_alike = [v.aval for v in norm.outvars] == [y.aval] and norm.invars[0] is y
-    is_alike &= "activation" in dict(call.options)
     if not is_alike or varying.intersection(statistics) or conv.invars[1].aval.dtype != jnp.float32:
         return {}
     return {id(norm): partial(_fold_operators, conv, norm, per_channel)}

@@ -133,9 +133,8 @@ def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: 
         )
 
     # Feature groups, which `vmap` makes, are separate problems: they sit side by side as channels.
-    channels, height, width, _ = lhs.shape
-    split = lhs.reshape(channels, height, width, conv.groups, -1)
-    x = split.transpose(4, 1, 2, 3, 0).reshape(-1, height, width, conv.groups * channels)
+    x = lhs.transpose(3, 1, 2, 0)  # XLA cancels this against the transpose that made `lhs`.
+    x = jnp.concatenate(jnp.split(x, conv.groups), 3) if conv.groups > 1 else x
     windows = Windows(*map(forward_axis, conv.windows))
     forward = Convolution(windows, conv.groups * batch_groups, conv.precision)
     return jnp.moveaxis(convolution.kernel_gradient(x, jnp.moveaxis(dy, 2, 0), conv=forward), 2, 0)
