@@ -1,6 +1,9 @@
-"""Convolution and pooling with all their gradients, beside PyTorch and stock JAX.
+"""Convolution and pooling with all their gradients, in float32 and with 16-bit products.
 
-python -m benchmarks.convolution.gradients [--random SEED] [--only TEXT ...]
+python -m benchmarks.convolution.gradients [--random SEED] [--only TEXT ...] [--xla]
+
+The peer is PyTorch in the better of its memory formats. Beside our 16-bit products it may also use
+bfloat16 autocast.
 """
 
 import argparse
@@ -17,9 +20,9 @@ from torch.nn import functional
 from benchmarks.convolution.shapes import NETWORKS, random_layers
 from benchmarks.timing import geometric_mean, race, relative_error
 from functional_nn import ops
-from functional_nn.cli import tune_allocator
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
+BOUNDS = {None: 1e-5, "bfloat16": 4e-3}
 
 
 def operands(layer):
@@ -91,12 +94,15 @@ def jax_step(function, arrays, dy):
     return lambda: jax.block_until_ready(step(*on_device))
 
 
-def pytorch_step(layer, arrays, dy, memory_format, dtype=torch.float32):
+def torch_step(function, arrays, dy, memory_format, dtype=torch.float32, autocast=False):
     *inputs, dy = (
         torch.tensor(array.copy(), dtype=dtype).contiguous(memory_format=memory_format)
-        for array in (*to_pytorch(layer, *arrays), *to_pytorch(layer, dy))
+        for array in (*arrays, dy)
     )
-    function, inputs = pytorch(layer), [tensor.requires_grad_() for tensor in inputs]
+    if autocast:  # Within a network the activations arrive in bfloat16, and the weights do not.
+        inputs[0], dy = inputs[0].bfloat16(), dy.bfloat16()
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    function = torch.autocast("cpu", torch.bfloat16)(function) if autocast else function
 
     def step():
         y = function(*inputs)
@@ -105,26 +111,33 @@ def pytorch_step(layer, arrays, dy, memory_format, dtype=torch.float32):
     return step
 
 
-def measure(layer):
-    """Our time, PyTorch's, XLA's, and our greatest error against float64."""
+def pytorch_step(layer, arrays, dy, *options, **keywords):
+    turned = to_pytorch(layer, *arrays), *to_pytorch(layer, dy)
+    return torch_step(pytorch(layer), *turned, *options, **keywords)
+
+
+def measure(layer, with_xla):
+    """Each contestant's time, and our greatest error against float64 at each precision."""
     arrays = operands(layer)
     shape = jax.eval_shape(ours(layer), *arrays).shape
     dy = np.random.default_rng(1).standard_normal(shape, np.float32)
-    step = jax_step(ours(layer), arrays, dy)
-    y, *gradients = jax.device_get(step())
     exact = pytorch_step(layer, arrays, dy, torch.contiguous_format, torch.float64)()
-    got = [*to_pytorch(layer, y), *to_pytorch(layer, *gradients)]
-    error = max(relative_error(a, b.numpy()) for a, b in zip(got, exact, strict=True))
-    if not error < 1e-5:
-        raise AssertionError(f"{layer}: relative error {error:.1e}")
-    contestants = {
-        "ours": step,
-        "channels last": pytorch_step(layer, arrays, dy, torch.channels_last),
-        "channels first": pytorch_step(layer, arrays, dy, torch.contiguous_format),
-        "xla": jax_step(stock(layer), arrays, dy),
-    }
-    ms = race(contestants, rounds=3)
-    return ms["ours"], min(ms["channels last"], ms["channels first"]), ms["xla"], error
+    steps, errors = {}, []
+    for precision, bound in BOUNDS.items() if layer.outputs else [(None, 1e-5)]:
+        function = partial(ours(layer), precision=precision) if precision else ours(layer)
+        steps["ours", precision] = step = jax_step(function, arrays, dy)
+        y, *gradients = jax.device_get(step())
+        got = [*to_pytorch(layer, y), *to_pytorch(layer, *gradients)]
+        errors.append(max(relative_error(a, b.numpy()) for a, b in zip(got, exact, strict=True)))
+        if not errors[-1] < bound:
+            raise AssertionError(f"{layer}: relative error {errors[-1]:.1e}")
+        for layout in (torch.channels_last, torch.contiguous_format):
+            steps[layout, precision] = pytorch_step(
+                layer, arrays, dy, layout, autocast=bool(precision)
+            )
+    if with_xla:
+        steps["xla", None] = jax_step(stock(layer), arrays, dy)
+    return race(steps, rounds=2, seconds=0.03), errors
 
 
 def layer_options(description):
@@ -148,15 +161,22 @@ def summarise(speedups):
 
 
 def main():
-    tune_allocator()
-    speedups = defaultdict(list)
-    print("| Layer | Ours, ms | PyTorch | XLA | Speed-up | Error |\n" + "| --- " * 6 + "|")
-    for layer in chosen_layers(layer_options(__doc__).parse_args()):
-        *times, error = measure(layer)
-        speedups[layer.family].append(speedup := min(times[1:]) / times[0])
-        cells = " | ".join(f"{ms:.2f}" for ms in times)
-        print(f"| {layer} | {cells} | {speedup:.2f}x | {error:.0e} |", flush=True)
+    parser = layer_options(__doc__)
+    parser.add_argument("--xla", action="store_true", help="also time stock JAX, which is slow")
+    options, speedups, worst = parser.parse_args(), defaultdict(list), defaultdict(float)
+    titles = "Layer", "Ours, ms", "Peer", "Speed-up", "Ours, 16 bits", "Peer", "Speed-up"
+    print("| " + " | ".join(titles) + " |\n" + "| --- " * len(titles) + "|")
+    for layer in chosen_layers(options):
+        (ms, errors), cells = measure(layer, options.xla), []
+        for precision, error in zip(BOUNDS, errors, strict=False):
+            # With 16 bits allowed, a peer may still be fastest in float32.
+            peer = min(t for (who, p), t in ms.items() if who != "ours" and p in (None, precision))
+            mine, worst[precision] = ms["ours", precision], max(worst[precision], error)
+            speedups[f"{layer.family}, {precision or 'float32'}"].append(peer / mine)
+            cells += f"{mine:.2f}", f"{peer:.2f}", f"{peer / mine:.2f}x"
+        print("| " + " | ".join([str(layer), *cells, *[""] * (6 - len(cells))]) + " |", flush=True)
     summarise(speedups)
+    print("greatest errors:", *(f"{error:.1e}" for error in worst.values()))
 
 
 if __name__ == "__main__":

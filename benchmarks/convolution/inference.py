@@ -28,7 +28,6 @@ from benchmarks.convolution.gradients import (
 )
 from benchmarks.timing import race, relative_error
 from functional_nn import freeze
-from functional_nn.cli import tune_allocator
 
 THREADS = len(os.sched_getaffinity(0))
 
@@ -142,7 +141,6 @@ def measure(layer):
 
 
 def main():
-    tune_allocator()
     parser = layer_options(__doc__)
     parser.add_argument("--batch", type=int, default=1, help="0 keeps each layer's own")
     options, speedups = parser.parse_args(), defaultdict(list)
