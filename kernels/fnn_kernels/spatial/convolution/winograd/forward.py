@@ -162,7 +162,8 @@ class _Step:
         turns = plan.block.size * plan.chunk.blocks * planes * tiles
         first_plane = ((first_panel + panel) % plan.block.size * plan.chunk.blocks + index) * planes
         block = divide(self.first_tile, plan.tiles.size)
-        fetch = fetch_ahead(plan.algorithms, plan.tiles, block, turns, self.x_ref, self.target.ref)
+        images = (self.x_ref, self.target.ref) * plan.in_advance  # Other blocks are too large.
+        fetch = fetch_ahead(plan.algorithms, plan.tiles, block, turns, *images)
 
         @loop(planes)
         def _(plane: Index) -> None:

@@ -163,9 +163,9 @@ def plan_forward(
     # Each block of tiles reads or transforms the whole kernel. Where that comes from a nearby
     # cache, small blocks keep the planes there too.
     fitting = _FAR * cpu.cache_floats // (job.planes * channels.depth)
-    most = (
-        2 * height if in_advance and caches < _NEAR else min(_MANY_TILES, max(fitting, 4 * height))
-    )
+    # Wide vectors use up a kernel that has left the second level faster than it can be read.
+    few = 2 * height * (max(cpu.lanes // 8, 1) if caches > 0.5 else 1)
+    most = few if in_advance and caches < _NEAR else min(_MANY_TILES, max(fitting, 4 * height))
     tiles = Cover.of(job.tiles, min(most, job.tiles / cdiv(cpu.cores, panels)), height)
 
     # Cutting the panels repeats the input's transform, so do it only to even out the cores' work.
