@@ -40,20 +40,22 @@ def _leading_by_kernel(x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 _leading_sum = Operation("sum", _sum, _leading_by_kernel, (0,), (None,), takes_narrow=True)
-_inner_sum = fused("sum", _sum, (0,), (0,))
+# By whether they sum over the examples too.
+_other_sums = {False: fused("sum", _sum, (0,), (0,)), True: fused("sum", _sum, (0,), (None,))}
 
 
 def summed(x: Array, axes: tuple[int, ...]) -> Array:
     """The sum over ``axes``, which stay with size 1, with half precision widened.
 
-    Sums that keep the last axis go to a kernel. XLA's can be 100 times too slow.
+    Large sums go to a kernel, unless only the last axes are summed. For the others XLA can be 100
+    times too slow, and adds long runs of terms one after another.
     """
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    is_large = isinstance(x.size, int) and x.size >= _LEAST_ELEMENTS and math.prod(shape) < x.size
-    count = max(axes, default=-1) + 1
-    if is_large and x.dtype.kind not in "biuc" and math.prod(x.shape[count:]) > 1:
-        if math.prod(shape[:count]) == 1:
-            return _leading_sum(x, axes=tuple(range(count))).reshape(shape)
-        if 0 not in axes and x.shape[-1] >= 8:
-            return _inner_sum(x, axes=tuple(sorted(axes))).reshape(shape)
-    return wide(x).sum(axes, wide(x).dtype, keepdims=True)
+    is_large = isinstance(x.size, int) and x.size >= _LEAST_ELEMENTS
+    is_summed = [axis in axes for axis, size in enumerate(x.shape) if is_large and size > 1]
+    if x.dtype.kind in "biuc" or is_summed == sorted(is_summed):
+        return wide(x).sum(axes, wide(x).dtype, keepdims=True)
+    if is_summed == sorted(is_summed, reverse=True):
+        count = next(axis for axis, size in enumerate(shape) if size > 1)
+        return _leading_sum(x, axes=tuple(range(count))).reshape(shape)
+    return _other_sums[0 in axes](x, axes=tuple(sorted(axes))).reshape(shape)

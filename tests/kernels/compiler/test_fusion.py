@@ -38,6 +38,11 @@ CASES = {
         -floats(999, 70),
     ),
     "both ways": (lambda x: (x.sum(0), x.sum(1), x.T), floats(7, 20000)),
+    "results of some axes only": (
+        lambda x, w: (x * jax.nn.softmax(w), jax.nn.softmax(w)),
+        floats(500, 90),
+        floats(90),
+    ),
     "labels": (
         lambda x, i: jnp.take_along_axis(x, i, 1) - x[:, :1],
         floats(901, 10),

@@ -6,8 +6,10 @@ from tests.ops.records.linear import ACTIVATIONS
 from tests.ops.table import OpCase, Rejects, Sample, normal, uniform
 
 
-def layer_norm(x, scale=1, bias=0, eps=1e-5):
-    return scale * (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) + bias
+def layer_norm(x, scale=1, bias=0, eps=1e-5, activation=None, residual=0):
+    x = x + residual
+    z = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
+    return ACTIVATIONS[activation](scale * z + bias)
 
 
 def batch_norm(x, scale=1, bias=0, statistics=None, eps=1e-5, activation=None, residual=0):
@@ -52,16 +54,17 @@ CASES = [
                 normal(6),
                 normal(6),
                 groups=2,
-                activation="tanh",
+                activation="silu",
                 residual=normal(2, 3, 6),
             ),
-            Sample(normal(2, 3, 2, 3), groups=3),
+            Sample(normal(2, 3, 2, 3), groups=3, activation="tanh", residual=normal(2, 3, 2, 3)),
             Sample(normal(3, 8), normal(8), groups=2, activation="relu"),
             Sample(normal(2, 7, 4, mean=1e4), groups=2, eps=0.0).values_only(),
             Sample(normal(2, 300, 4, mean=3, dtype=jnp.bfloat16), groups=1),
             Sample(normal(0, 3, 4), normal(4), groups=2),
         ],
         errors=[
+            Rejects(Sample(normal(6), groups=2), ValueError, "batch"),
             Rejects(Sample(normal(2, 3, 6), groups=4), ValueError, "groups=4"),
             Rejects(Sample(normal(2, 3, 6), normal(2), groups=2), ValueError, "scale"),
         ],
@@ -72,7 +75,8 @@ CASES = [
         samples=[
             Sample(normal(2, 3, 5), normal(5), normal(5)),
             Sample(normal(3, 11, mean=1e4), normal(), eps=0.0).values_only(),
-            Sample(normal(3, 5), normal(), normal(3, 1)),
+            Sample(normal(3, 5), normal(), normal(3, 1), activation="tanh"),
+            Sample(normal(3, 5), normal(5), normal(5), activation="gelu", residual=normal(3, 5)),
             Sample(normal(2, 600, mean=3, dtype=jnp.bfloat16)),
             Sample(normal(0, 5), normal(5)),
         ],
@@ -100,6 +104,8 @@ CASES = [
             ),
             Sample(normal(4, 3), normal(3), statistics=(normal(3), uniform(3, low=0.5))),
             Sample(normal(9, 3, mean=5), activation="tanh"),
+            Sample(normal(9, 3), normal(3), activation="silu", residual=normal(9, 3)),
+            Sample(normal(9, 3), normal(3, scale=5), activation="relu6"),
         ],
         errors=[
             Rejects(Sample(normal(2, 3), normal(2)), ValueError, "scale"),

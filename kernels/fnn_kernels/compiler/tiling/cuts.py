@@ -147,6 +147,10 @@ class Cut:
         planner = Planner()
         ins = [planner.memory("input", x.shape, x.dtype) for x in self.function.inputs]
         outs = [planner.memory("output", *each) for each in self.outputs]
+        pairs = zip(self.results, outs, strict=False)
+        planner.unshared.update(
+            m for y, m in pairs if self.sizes.keys() <= {*self.dimensions.of(y)}
+        )
         part = planner.counter(0, self.parts - 1)
         kept = [each for each in self.sizes if each not in self.summed]
         blocks = {each: planner.counter(0, self._blocks(each) - 1) for each in kept}

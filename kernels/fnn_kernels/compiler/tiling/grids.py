@@ -43,6 +43,7 @@ def plan_call(
     planner, function = Planner(), flatten(jaxpr)
     ins = [planner.memory("input", *each) for each in inputs]
     outs = [planner.memory("output", *each) for each in outputs]
+    planner.unshared.update(() if parallel else outs)
     count = mapping.num_index_operands
     scalars = list(map(Ref.whole, ins[:count]))
     arrays = [*ins[count : count + mapping.num_inputs], *outs]

@@ -315,4 +315,9 @@ _WEIGHTS = {
 
 def weight(*roots: Node) -> int:
     """What it costs to compute these, beyond loading and indexing."""
-    return sum(_WEIGHTS.get(str(node.op), 1) for node in walk(roots))
+    return sum(map(_own_weight, walk(roots)))
+
+
+def _own_weight(node: Node) -> int:
+    is_widened = node.op is lax.convert_element_type_p and node.args[0].dtype.itemsize == 2
+    return 3 if is_widened else _WEIGHTS.get(str(node.op), 1)

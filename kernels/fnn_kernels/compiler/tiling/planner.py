@@ -70,11 +70,16 @@ class Value(NamedTuple):
 
 
 class Planner:
-    """The state of planning one kernel."""
+    """The state of planning one kernel.
+
+    Attributes:
+        unshared: The outputs of which no two parallel steps touch the same element.
+    """
 
     def __init__(self) -> None:
         self.body: list[Statement] = []
         self.memories: list[Memory] = []
+        self.unshared: set[Memory] = set()
         self.sources: dict[Any, Any] = {}
         self.program_ids: Sequence[Node] = ()
         self._stored: dict[Any, Node] = {}

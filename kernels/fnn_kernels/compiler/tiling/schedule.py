@@ -21,7 +21,7 @@ from fnn_kernels.compiler.tiling.statements import (
     writes,
 )
 
-_WORTH_KEEPING = 6  # The weight from which storing a formula beats computing it again.
+_WORTH_KEEPING = 4  # The weight from which storing a formula beats computing it again.
 
 
 def without_dead_stores(body: Sequence[Statement]) -> list[Statement]:
@@ -174,12 +174,10 @@ def _share(body: list[Any], planner: Planner, once: set[Memory]) -> None:
             stores = with_kept(statement.stores)
             values = nodes.walk((s.value for s in stores), lambda x: () if is_shared(x) else x.args)
             for node in filter(is_shared, values):
-                axes = body[first[node]].stores[0].axes
-                memory = planner.memory("local", [x.high + 1 for x in axes], node.dtype)
-                body[first[node]] = Nest(
-                    (Store(axes, memory, axes, node), *body[first[node]].stores)
-                )
-                kept[node] = nodes.load(memory, axes)
+                source = body[first[node]].stores
+                keeper = _keeper(planner, node, source[0].axes, body[: place + 1])
+                body[first[node]] = Nest((keeper, *source))
+                kept[node] = nodes.load(keeper.memory, keeper.indices)
             body[place] = Nest(stores := with_kept(stores))
             for node in nodes.walk(store.value for store in stores):
                 if (
@@ -192,9 +190,28 @@ def _share(body: list[Any], planner: Planner, once: set[Memory]) -> None:
                 if store.memory in once and store.fills and nodes.weight(store.value) > 1:
                     kept[store.value] = nodes.load(store.memory, store.indices)
         written = writes(statement)
-        for table in (first, kept):
-            for node in [node for node in table if node.reads & written]:
-                del table[node]
+        for node in [node for node in first if node.reads & written]:
+            del first[node]
+        for node, load in list(kept.items()):
+            if node.reads & written or (load.params.kind == "output" and load.params in written):
+                del kept[node]
+
+
+def _keeper(planner: Planner, node: Node, axes: tuple[Node, ...], body: Sequence[Any]) -> Store:
+    """The store that keeps a formula for the last of these statements.
+
+    If that ends by writing an output that nothing has touched yet, the formula waits there.
+    """
+    *earlier, last = flattened(*body)
+    if (
+        isinstance(last, Store)
+        and last.memory in planner.unshared - reads(*body) - writes(*earlier)
+        and (last.axes, last.memory.dtype, last.conditions) == (axes, node.dtype, ())
+        and last.is_plain
+        and not any(index.reads for index in last.indices)
+    ):
+        return last._replace(value=node)
+    return Store(axes, planner.memory("local", [x.high + 1 for x in axes], node.dtype), axes, node)
 
 
 def with_prefetches(
