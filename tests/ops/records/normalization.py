@@ -76,7 +76,7 @@ CASES = [
             Sample(normal(2, 3, 5), normal(5), normal(5)),
             Sample(normal(3, 11, mean=1e4), normal(), eps=0.0).values_only(),
             Sample(normal(3, 5), normal(), normal(3, 1), activation="tanh"),
-            Sample(normal(3, 5), normal(5), normal(5), activation="gelu", residual=normal(3, 5)),
+            Sample(normal(3, 5), normal(5), normal(5), activation="silu", residual=normal(3, 5)),
             Sample(normal(2, 600, mean=3, dtype=jnp.bfloat16)),
             Sample(normal(0, 5), normal(5)),
         ],
@@ -105,7 +105,7 @@ CASES = [
             Sample(normal(4, 3), normal(3), statistics=(normal(3), uniform(3, low=0.5))),
             Sample(normal(9, 3, mean=5), activation="tanh"),
             Sample(normal(9, 3), normal(3), activation="silu", residual=normal(9, 3)),
-            Sample(normal(9, 3), normal(3, scale=5), activation="relu6"),
+            Sample(normal(9, 3), normal(3, scale=5), activation="relu"),
         ],
         errors=[
             Rejects(Sample(normal(2, 3), normal(2)), ValueError, "scale"),
