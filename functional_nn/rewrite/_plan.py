@@ -17,7 +17,7 @@ from functional_nn.rewrite._graph import Graph
 from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels
 from functional_nn.rewrite._one_hots import with_one_hots
 from functional_nn.rewrite._passes import Pass
-from functional_nn.rewrite._products import Product, precision_of
+from functional_nn.rewrite._products import Product, precision_of, products_of
 from functional_nn.rewrite._regions import Regions
 
 
@@ -96,8 +96,7 @@ class Plan:
 
     def _fuse(self) -> None:
         graph, taken = self.graph, set[int]()
-        dots = (each for each in graph.equations if each.primitive.name == "dot_general")
-        products = list(filter(None, (Product.of(graph, dot, self.narrow) for dot in dots)))
+        products = products_of(graph, self.narrow)
         for product in products:
             product.take_total(graph, taken)
             factors = [product.left.atom, product.right.atom]

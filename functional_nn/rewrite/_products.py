@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import Precision
 from fnn_kernels.linear import batched
@@ -14,9 +16,12 @@ from jax.extend.core import JaxprEqn
 
 from functional_nn.rewrite._graph import Graph, is_view
 
+Labels = list[tuple[Any, int]]
+
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 _LEAST_PRODUCTS = 100_000
 _LEAST_EACH = 4096  # In one matrix product of a batch.
+_SMALL_MATRIX, _LEAST_COLUMNS = 2**16, 32
 _ALGORITHMS: dict[Any, Precision] = {
     lax.DotAlgorithmPreset.DEFAULT: "default",
     lax.DotAlgorithmPreset.F32_F32_F32: "highest",
@@ -37,72 +42,98 @@ def precision_of(equation: JaxprEqn, narrow: bool) -> Precision | None:
 
 
 class _Array(NamedTuple):
-    """An array as it lies in memory, with a label for each axis."""
+    """An array with a label for each axis, and the ``order`` in which those lie in memory."""
 
     atom: Any
-    labels: tuple[Any, ...]
+    labels: Labels
+    order: Labels
 
-    def among(self, labels: Sequence[Any]) -> list[Any]:
-        return [label for label in self.labels if label in labels]
+    def among(self, labels: Sequence[Any]) -> Labels:
+        return [label for label in self.order if label in labels]
+
+
+def products_of(graph: Graph, narrow: bool) -> list["Product"]:
+    """The products that our kernels can take, and that repay them."""
+    products: dict[Any, Product] = {}
+    for equation in graph.equations:
+        if equation.primitive.name != "dot_general":
+            continue
+        arrays, precision = (*equation.invars, *equation.outvars), precision_of(equation, narrow)
+        if precision and all(x.aval.dtype in FLOATS for x in arrays):
+            product = Product(graph, equation, precision, products)
+            each = product.count(product.rows + product.depth + product.columns)
+            if each >= _LEAST_EACH and each * product.count(product.batch) >= _LEAST_PRODUCTS:
+                products[product.result.atom] = product
+    return list(products.values())
+
+
+def _labels(equation: JaxprEqn, side: int) -> Labels:
+    summed, batch = (pair[side] for pair in equation.params["dimension_numbers"])
+    named = {axis: ("depth", i) for i, axis in enumerate(summed)}
+    named |= {axis: ("batch", i) for i, axis in enumerate(batch)}
+    return [named.get(axis, (side, axis)) for axis in range(equation.invars[side].aval.ndim)]
 
 
 class Product:
     """``left[batch, rows, depth] @ right[batch, depth, columns]``.
 
     Each of the four is a list of labelled axes. The transposes around the equation are taken in.
+    Those that are written out again cancel in XLA against an earlier product's.
+
+    Args:
+        earlier: The products before this one, by their results.
 
     Attributes:
         total: A variable that holds the sum of ``right`` over the depth, if one is wanted.
     """
 
-    def __init__(self, graph: Graph, equation: JaxprEqn, precision: Precision) -> None:
+    def __init__(
+        self, graph: Graph, equation: JaxprEqn, precision: Precision, earlier: dict[Any, "Product"]
+    ) -> None:
         self.equation, self.precision = equation, precision
-        summed, batch = equation.params["dimension_numbers"]
-        labels = [
-            [
-                ("depth", summed[side].index(axis))
-                if axis in summed[side]
-                else ("batch", batch[side].index(axis))
-                if axis in batch[side]
-                else (side, axis)
-                for axis in range(x.aval.ndim)
-            ]
-            for side, x in enumerate(equation.invars)
-        ]
+        self.total: Any = None
+        labels = [_labels(equation, side) for side in (0, 1)]
+        factors = [_before(graph, x, labels[i], earlier) for i, x in enumerate(equation.invars)]
         self.sizes = {
             label: size
-            for own, x in zip(labels, equation.invars, strict=True)
-            for label, size in zip(own, x.aval.shape, strict=True)
+            for x in factors
+            for label, size in zip(x.labels, x.atom.aval.shape, strict=True)
         }
-        shared = [("batch", i) for i in range(len(batch[0]))]
+        larger = max(factors, key=lambda x: x.atom.aval.size)
+        self.batch, self.depth = (
+            [a for a in larger.order if a[0] == k] for k in ("batch", "depth")
+        )
         free = [[label for label in own if label[0] == side] for side, own in enumerate(labels)]
-        factors = [_before(graph, *pair) for pair in zip(equation.invars, labels, strict=True)]
-        self.result = _after(graph, equation.outvars[0], [*shared, *free[0], *free[1]])
+        self.result = _after(graph, equation.outvars[0], [*sorted(self.batch), *free[0], *free[1]])
 
-        last = [label for label in self.result.among(free[0] + free[1]) if self.sizes[label] != 1]
-        if last and last[-1] in free[0]:
+        outer = self._before_depth(larger, factors[larger is factors[0]])
+        last = self._wide(self.result.among(free[0] + free[1]))[-1:]
+        if larger is factors[0] if outer else set(last) & set(free[0]):
             factors, free = factors[::-1], free[::-1]
         self.left, self.right = factors
-        larger = max(factors, key=lambda x: x.atom.aval.size)
-        self.batch = larger.among(shared)
-        self.depth = larger.among([("depth", i) for i in range(len(summed[0]))])
-        self.rows, self.columns = self.left.among(free[0]), self.right.among(free[1])
+        self.batch += outer
+        self.rows = self.left.among(free[0])
+        self.columns = [label for label in self.right.among(free[1]) if label not in outer]
         self.transpose_left = self._ends_in(self.left, self.rows, self.depth)
         self.transpose_right = self._ends_in(self.right, self.depth, self.columns)
         if self.transpose_left and self.transpose_right:
             self.transpose_left, self.transpose_right = larger is self.left, larger is self.right
-        self.total: Any = None
 
-    @classmethod
-    def of(cls, graph: Graph, equation: JaxprEqn, narrow: bool) -> "Product | None":
-        """The product, if our kernels can take it and it repays them."""
-        precision = precision_of(equation, narrow)
-        if not precision or any(x.aval.dtype not in FLOATS for x in _arrays_of(equation)):
-            return None
-        product = cls(graph, equation, precision)
-        each = product.count(product.rows + product.depth + product.columns)
-        is_large = each >= _LEAST_EACH and each * product.count(product.batch) >= _LEAST_PRODUCTS
-        return product if is_large else None
+    def _before_depth(self, x: _Array, other: _Array) -> Labels:
+        """The axes of ``x`` before the depth, if a small matrix acts along its middle.
+
+        Resizing an image does that. As a batch of products, it needs no transposes.
+        """
+        order, depth = self._wide(x.order), self._wide(self.depth)
+        if self._wide(self.batch) or len(depth) != 1 or other.atom.aval.size > _SMALL_MATRIX:
+            return []
+        place = order.index(depth[0])
+        return order[:place] if self.count(order[place + 1 :]) >= _LEAST_COLUMNS else []
+
+    @property
+    def order(self) -> Labels:
+        """How the kernel lays out the result."""
+        return self.batch + self.rows + self.columns
 
     def count(self, labels: Sequence[Any]) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -150,50 +181,51 @@ class Product:
         self, left: Array, right: Array, finish: Elementwise = NOTHING, dtypes: Sequence[Any] = ()
     ) -> list[Array]:
         """The result and any total. With ``finish``, its results instead, as matrices."""
-        is_batch = self.count(self.batch) > 1
-        a = self._matrix(left, self.left, self.rows, self.depth, self.transpose_left)
-        b = self._matrix(right, self.right, self.depth, self.columns, self.transpose_right)
-        dtype, options = self.result.atom.aval.dtype, {"precision": self.precision}
-        if is_batch:
-            flips = {"transpose_a": self.transpose_left, "transpose_b": self.transpose_right}
-            common = jnp.result_type(a, b, dtype)
-            y = batched.product(a.astype(common), b.astype(common), **flips, **options)
-            results = [y.astype(dtype)]
+        a = self._matrices(left, self.left, self.rows, self.depth, self.transpose_left)
+        b = self._matrices(right, self.right, self.depth, self.columns, self.transpose_right)
+        dtype = self.result.atom.aval.dtype
+        options: dict[str, Any] = {"precision": self.precision}
+        if len(b) > len(a):
+            options |= {"transposed": self.transpose_right, "implementation": "pallas"}
+            shared = a[0].T if self.transpose_left else a[0]
+            results = jax.vmap(partial(rows_times_matrix, shared, dtypes=[dtype], **options))(b)
+        elif len(b) > 1:
+            options |= {"transpose_a": self.transpose_left, "transpose_b": self.transpose_right}
+            a, b = (x.astype(jnp.result_type(a, b, dtype)) for x in (a, b))
+            results = [batched.product(a, b, **options)]
         elif self.transpose_left:
             wanted = self.total is not None
             results = summed_over_rows(a[0], b[0], sum_right=wanted, dtype=dtype, **options)
         else:
-            flip, dtypes = self.transpose_right, dtypes or [dtype]
-            results = rows_times_matrix(
-                a[0], b[0], finish, transposed=flip, dtypes=dtypes, **options
-            )
+            options |= {"transposed": self.transpose_right, "dtypes": dtypes or [dtype]}
+            results = rows_times_matrix(a[0], b[0], finish, **options)
             if finish is not NOTHING:
                 return results
-        order = self.batch + self.rows + self.columns
-        y = results[0].reshape([self.sizes[label] for label in order])
-        totals = [
-            x.reshape(self.total.aval.shape).astype(self.total.aval.dtype) for x in results[1:]
-        ]
-        return [y.transpose([order.index(label) for label in self.result.labels]), *totals]
+        y = results[0].astype(dtype).reshape([self.sizes[label] for label in self.order])
+        y = y.transpose([self.order.index(label) for label in self.result.labels])
+        total = self.total and self.total.aval
+        return [y, *(x.reshape(total.shape).astype(total.dtype) for x in results[1:])]
 
-    def _matrix(self, x: Any, own: _Array, down: list[Any], across: list[Any], flip: bool) -> Array:
-        groups = (self.batch, across, down) if flip else (self.batch, down, across)
+    def _matrices(self, x: Any, own: _Array, down: Labels, across: Labels, flip: bool) -> Array:
+        batch = [label for label in self.batch if label in own.labels]
+        groups = (batch, across, down) if flip else (batch, down, across)
         x = jnp.transpose(x, [own.labels.index(label) for group in groups for label in group])
         return x.reshape([self.count(group) for group in groups])
 
 
-def _arrays_of(equation: JaxprEqn) -> list[Any]:
-    return [*equation.invars, *equation.outvars]
-
-
-def _before(graph: Graph, atom: Any, labels: Sequence[Any]) -> _Array:
-    while equation := graph.maker(atom, "transpose"):
+def _before(graph: Graph, atom: Any, labels: Labels, products: dict[Any, Product]) -> _Array:
+    while equation := graph.maker(atom):
+        if product := products.get(atom):
+            own = dict(zip(product.result.labels, labels, strict=True))
+            return _Array(atom, labels, [own[label] for label in product.order])
+        if equation.primitive.name != "transpose":
+            break
         moved = dict(zip(equation.params["permutation"], labels, strict=True))
         atom, labels = equation.invars[0], [moved[axis] for axis in sorted(moved)]
-    return _Array(atom, tuple(labels))
+    return _Array(atom, labels, labels)
 
 
-def _after(graph: Graph, atom: Any, labels: Sequence[Any]) -> _Array:
+def _after(graph: Graph, atom: Any, labels: Labels) -> _Array:
     while equation := graph.only_reader(atom, "transpose"):
         atom, labels = equation.outvars[0], [labels[i] for i in equation.params["permutation"]]
-    return _Array(atom, tuple(labels))
+    return _Array(atom, labels, labels)

@@ -64,6 +64,14 @@ def test_any_product_in_any_layout(seed):
     check(partial(jnp.einsum, f"{a},{b}->{y}"), args)
 
 
+def test_resizing_runs_on_the_kernels_alone():
+    def resize(x):
+        return jax.image.resize(x, (2, 9, 8, 32), "linear")
+
+    check(resize, normals((2, 5, 4, 32)), sides=["outside"])
+    assert "dot_general" not in jax.jit(accelerate(resize)).lower(*normals((2, 5, 4, 32))).as_text()
+
+
 def layer(module):
     """A linen layer as a function of its input, scale and bias."""
 
