@@ -100,6 +100,9 @@ def _convolution(
         y = _as_input_gradient(conv, x, kernel, (1, *lhs_dilation)[-2:])
     elif batch_group_count > 1 or _is_kernel_gradient(windows, is_transposed=batch > feature):
         y = _as_kernel_gradient(conv, x, kernel, batch_group_count)
+    elif max(taps) < outputs < inputs and max(window_strides) == conv.groups == 1:
+        # This is how lax writes an input's gradient. Taking it as one undoes the kernel's flip.
+        y = _as_input_gradient(conv, x, kernel, (1, 1))
     else:
         y = convolution.convolve(x, kernel, conv=conv)
     y = y[:, 0] if lhs.ndim == 3 else y

@@ -40,4 +40,6 @@ def _selected(scatter: JaxprEqn, values: dict[Any, Any]) -> list[Array]:
     zeros, indices, updates = jaxprs.read(values, scatter.invars)
     *rows, width = zeros.shape
     columns = jnp.expand_dims(jnp.arange(width, dtype=jnp.int32), range(len(rows)))
-    return [jnp.where(indices.reshape(*rows, 1) == columns, updates.reshape(*rows, 1), zeros)]
+    is_picked = lax.eq(indices.reshape(*rows, 1), columns)
+    spread = lax.broadcast_in_dim(updates.reshape(rows), zeros.shape, range(len(rows)))
+    return [lax.select(is_picked, spread, zeros)]

@@ -90,7 +90,7 @@ def feed_forward(x, w, b):
 
 
 def cross_entropy(x, w, b):
-    labels = np.arange(80).reshape(2, 40) % 48
+    labels = np.arange(80).reshape(2, 40) % 50 - 1  # Some are out of range.
     return optax.softmax_cross_entropy_with_integer_labels(x @ w + b, labels)
 
 
@@ -110,6 +110,11 @@ def test_stock_layers_are_fused(name):
     args = normals(*shapes)
     check(fn, args)
     assert re.search(expected, on_kernels(fn, *args))
+
+
+def test_a_cross_entropys_gradient_scatters_into_no_rows():
+    gradient = jax.jit(jax.grad(lambda *args: accelerate(cross_entropy)(*args).sum()))
+    assert "input_batching_dims" not in gradient.lower(*normals(*ROWS)).as_text()
 
 
 def random_formula(seed):
