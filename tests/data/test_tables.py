@@ -454,6 +454,8 @@ def test_chance_sums_are_not_totals():
     for rows in [4, 6, 10, 30, 100] * 6:
         counts = rng.poisson([0.1, 0.3, 1, 3, 20], (rows, 5))
         assert not len(data.find_totals(data.table_from(dict(enumerate(counts.T)))))
+        tails = rng.lognormal(3, 2, (40, rows)).round()
+        assert not len(data.find_totals(data.table_from(dict(enumerate(tails)))))
 
 
 def test_typed_columns_keep_their_types(tmp_path):

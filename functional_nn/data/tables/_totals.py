@@ -97,13 +97,19 @@ def _is_sum(terms: np.ndarray, total: np.ndarray) -> bool:
         return False
     sizes = np.abs(np.nan_to_num(terms[:, matched]))
     counts, heights = np.count_nonzero(sizes, axis=0), np.abs(total[matched]) / sizes.max(axis=0)
-    has_digits = np.array([float(f"{value:.2g}") != value for value in total[matched]])
-    is_exact = (errors[matched] < 1e-9) & has_digits & (counts >= 3)
-    is_towering = (counts >= _MANY_TERMS) & (heights >= 2) & (has_digits | (errors[matched] < 1e-9))
-    agreeing = np.count_nonzero((counts >= 3) & (heights > 1))
+    digits = np.array([len(f"{abs(x):.11e}"[:13].rstrip("0")) - 1 for x in total[matched]])
+    is_exact = (errors[matched] < 1e-9) & (counts >= 3)
+    if (is_exact & (digits >= 6)).any():
+        return True
+    # Among many columns with long tails, one would now and then come near its sum by chance.
     is_sparse = (np.isnan(total) & ~np.isnan(terms).any(axis=0)).any()
+    if not is_sparse and 3 * len(matched) < np.count_nonzero(~np.isnan(total)):
+        return False
+    is_towering = (counts >= _MANY_TERMS) & (heights >= 2)
+    is_telling = (is_exact & (digits >= 3)) | (is_towering & (is_exact | (digits >= 3)))
+    agreeing = np.count_nonzero((counts >= 3) & (heights > 1))
     is_shared = agreeing >= max(2 - is_sparse, np.count_nonzero(~np.isnan(total)) / 2)
-    return bool(is_exact.any() or is_towering.any() or is_shared)
+    return bool(is_telling.any() or is_shared)
 
 
 def _subtotals(rows: np.ndarray, total: np.ndarray) -> np.ndarray:
