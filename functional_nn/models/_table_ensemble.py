@@ -45,6 +45,7 @@ class TableEnsemble(nnx.Module):
         embedding: The size of a number's vector. A category's is twice, and a text's four times it.
         activation: Follows each hidden layer.
         dropout: The rate after each hidden layer.
+        column_dropout: The rate at which each member goes without a column of a row in training.
         rngs: The source of the initial weights and of dropout.
 
     References:
@@ -72,6 +73,7 @@ class TableEnsemble(nnx.Module):
         embedding: int = 4,
         activation: str = "relu",
         dropout: float = 0.1,
+        column_dropout: float = 0.0,
         rngs: nnx.Rngs,
     ) -> None:
         if isinstance(numbers, int):
@@ -94,6 +96,7 @@ class TableEnsemble(nnx.Module):
             for before, after in itertools.pairwise(sizes)
         )
         self.dropout = Dropout(dropout, rngs=rngs)
+        self.column_dropout = Dropout(column_dropout, rngs=rngs)
         self.heads = nnx.Param(_uniform(rngs, (size, sizes[-1], outputs), sizes[-1]))
         self.bias = nnx.Param(jnp.zeros((size, outputs)))
         self.stretch = nnx.static(Stretch(*stretch) if stretch else None)
@@ -129,9 +132,19 @@ class TableEnsemble(nnx.Module):
             for part, end in zip(self.embeddings, ends, strict=True)
         ]
         x = jnp.concatenate(vectors, axis=1)[:, None] * self.scale[...][None]
+        if self.column_dropout.active:
+            x *= self._kept_columns(x)
         for layer in self.layers:  # [batch, members, features]
             x = layer(x, dropout=self.dropout)
         return x
+
+    def _kept_columns(self, x: Array) -> Array:
+        """A dropout mask for ``[batch, members, features]`` that keeps each column whole."""
+        masks = []
+        for part in self.embeddings:
+            ones = jnp.ones_like(x, shape=(*x.shape[:2], len(part.widths)))
+            masks.append(jnp.repeat(self.column_dropout(ones), part.widths[0], axis=2))
+        return jnp.concatenate(masks, axis=2)
 
 
 class Stretch(NamedTuple):

@@ -56,6 +56,21 @@ def test_members_follow_their_formula(outputs):
         model(x[:, 1:])
 
 
+def test_each_member_drops_whole_columns_of_its_own():
+    sizes = {"categories": [3], "size": 4, "hidden": [], "column_dropout": 0.5}
+
+    @jax.jit
+    def mask():
+        model = models.TableEnsemble(KNOTS, 1, **sizes, rngs=nnx.Rngs(0))
+        return model._kept_columns(jax.numpy.ones((50, 4, 16)))
+
+    columns = np.split(np.asarray(mask()), [4, 8], axis=2)
+    assert all((column == column[..., :1]).all() for column in columns)
+    kept = np.stack([column[..., 0] for column in columns]) / 2
+    assert set(kept.ravel()) == {0, 1} and 0.4 < kept.mean() < 0.6
+    assert 0.4 < (kept[:, :, 0] == kept[:, :, 1]).mean() < 0.6
+
+
 def test_a_stretch_spans_the_targets_and_its_optimum_is_their_mean():
     y = np.random.default_rng(0).lognormal(5, 1.5, 2000)
     stretch, standard = Stretch(*data.learn_stretch(y)), (y - y.mean()) / y.std()

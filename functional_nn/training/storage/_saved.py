@@ -111,8 +111,7 @@ def _with_head(content: msgspec.Raw) -> bytes:
     """Version 1 had a task for classification and one for regression, where there are now heads."""
     task = msgspec.json.decode(content, type=dict)
     if task.get("kind") in ("classification", "regression"):
-        head = {"names" if key == "classes" else key: value for key, value in task.items()}
-        task = {"kind": "supervised", "inputs": head.pop("inputs", None), "head": head}
+        task = {"kind": "supervised", "inputs": task.pop("inputs", None), "head": task}
     return msgspec.json.encode(task)
 
 

@@ -56,15 +56,21 @@ class TableEnsembleConfig(_Predictor, frozen=True, tag="table_ensemble"):
     embedding: Positive = 4
     activation: str = "relu"
     dropout: Fraction = 0.1
+    column_dropout: Fraction | None = None
 
     def prepare(self, data: Any, seed: int, saved: Any = None, **given: Any) -> tuple[Task, Splits]:
         encoding = {"indexed": True} if isinstance(data, TableData) else {}
         return data.prepare(seed, saved, **encoding, **given)
 
     def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
-        build = partial(models.TableEnsemble, outputs=task.outputs, **asdict(self), rngs=rngs)
-        if not isinstance(columns := task.inputs, Columns):
-            return build(math.prod(task.input_shape))
+        columns, options = task.inputs, asdict(self)
+        count = len(columns.features) if isinstance(columns, Columns) else math.prod(columns.shape)
+        if self.column_dropout is None:
+            # Many columns can stand in for each other. A regression needs the exact values of all.
+            options["column_dropout"] = 0.15 * (count >= 30 and task.problem != "regression")
+        build = partial(models.TableEnsemble, outputs=task.outputs, **options, rngs=rngs)
+        if not isinstance(columns, Columns):
+            return build(count)
         return build(
             columns.knots,
             categories=[len(column.categories) for column in columns.categories],

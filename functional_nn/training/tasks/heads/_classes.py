@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 from jax import Array
 from msgspec.structs import replace
@@ -37,7 +38,7 @@ class Classes(Head, frozen=True, tag="classification"):
         goal: The metric that ``threshold`` is chosen for, on the validation split.
     """
 
-    names: list[str]
+    names: list[str] = msgspec.field(name="classes")
     label_smoothing: float = 0.0
     weights: list[float] | None = None
     one_logit: bool = False
