@@ -187,12 +187,12 @@ def _run_compiled(
         lengths = jnp.where(in_range(lengths, time + 1), lengths, time).astype(jnp.int32)
     choice: dict[str, Any] = {"implementation": how.implementation}
     precision = resolve_precision(op, how.precision, x, *weights[:2])
-    project = partial(dense, x, input_kernel, precision=precision, **choice)
     if norm_scales is None:
-        gates, hidden_scale = project(bias), None
+        gates, hidden_scale = dense(x, input_kernel, bias, precision=precision, **choice), None
     else:
         input_scale, hidden_scale = norm_scales
-        gates = layer_norm(project(), input_scale, bias, **choice)
+        projected = dense(x, input_kernel, precision=precision, **choice)
+        gates = layer_norm(projected, input_scale, bias, **choice)
     hidden_weights = hidden_kernel, hidden_bias, hidden_scale
     loop = Recurrence(how.cell, how.reverse, precision, how.implementation, dtype)
     outputs, *state = recurrence(loop, (gates, state, lengths), hidden_weights)

@@ -33,7 +33,7 @@ def _definition(x: Array, cos: Array, sin: Array) -> Array:
 
 
 def _turn_kernel(steps: int, x_ref: Ref, cos_ref: Ref, sin_ref: Ref, y_ref: Ref) -> None:
-    (rows, heads, _), (angles, half) = x_ref.shape, cos_ref.shape
+    (rows, heads), (angles, half) = x_ref.shape[:2], cos_ref.shape
     top, count = share(rows, steps, pl.program_id(0))
 
     @loop(count)

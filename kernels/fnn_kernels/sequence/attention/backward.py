@@ -3,7 +3,7 @@
 They are left undivided by their total, and each row of ``dy`` is divided instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,14 +27,15 @@ from fnn_kernels.blocks.loops import (
 )
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.blocks.register_tile import product
+from fnn_kernels.blocks.rows import Part, clear
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.linear.gemm.dots import summed_along
 from fnn_kernels.reductions.sums import column_sums, count_parts
 from fnn_kernels.sequence.attention.definition import Operands
-from fnn_kernels.sequence.attention.head import Block, Head, Plan, Span, along, copy_row, each_of
+from fnn_kernels.sequence.attention.head import Block, Head, copy_row, each_of
+from fnn_kernels.sequence.attention.plan import PART_ROWS, Plan, Span
 from fnn_kernels.sequence.attention.visibility import in_panels, survey
 
-_PART_ROWS = 256  # The fewest that repay packing the keys and values again.
 _LEAST_STEPS = 8  # With fewer key heads in the batch, each is cut into parts.
 
 
@@ -86,32 +87,28 @@ class _Scratch(NamedTuple):
         return list(shapes[: None if group > 1 else -len(cls._field_defaults)])
 
 
-def _clear(row_ref: Ref) -> None:
-    @along(row_ref.shape[0])
-    def _(part: pl.Slice) -> None:
-        row_ref[part] = jnp.zeros(part.size)
-
-
 def _pack_rows(head: Head, block: Block, saved_refs: Sequence[Ref], scratch: _Scratch) -> None:
     """Fills in a block's queries, cotangents and statistics."""
-    plan, group, (y_ref, peak_ref, total_ref, dy_ref) = (
-        head.plan,
-        head.plan.format.group,
-        saved_refs,
-    )
+    plan, group = head.plan, head.plan.format.group
+    y_ref, peak_ref, total_ref, dy_ref = saved_refs
+
+    def prepare(row: Index) -> Callable[[Part], Array]:
+        """Fills in a row's statistics, and returns what reads its ``dy``."""
+        query, own = head.place(number := block.first + row)
+        place, outputs_ref = (head.example, own, query), y_ref.at[head.example, query, own]
+        dy = head.query_row(dy_ref, number, 1 / total_ref[place])
+        # An infinite peak gives no weight to the rows that only fill the last tile.
+        scratch.statistics[0, row] = jnp.where(number < head.rows, peak_ref[place], jnp.inf)
+        scratch.statistics[1, row] = summed_along(
+            y_ref.shape[3], lambda part: dy(part) * wide(outputs_ref[part]), ()
+        )
+        return dy
 
     @loop(block.tiles * (plan.height // group))
     def _(word: Index) -> None:
-        rows, queries, dys = [word * group + i for i in range(group)], [], []
-        for row in rows:
-            query, own = head.place(number := block.first + row)
-            place, outputs_ref = (head.example, own, query), y_ref.at[head.example, query, own]
-            queries.append(head.query_row(head.x.query, number, plan.scale))
-            dys.append(dy := head.query_row(dy_ref, number, 1 / total_ref[place]))
-            scratch.statistics[0, row] = jnp.where(number < head.rows, peak_ref[place], jnp.inf)
-            scratch.statistics[1, row] = summed_along(
-                y_ref.shape[3], lambda part, dy=dy, y=outputs_ref: dy(part) * wide(y[part]), ()
-            )
+        rows = [word * group + i for i in range(group)]
+        queries = [head.query_row(head.x.query, block.first + row, plan.scale) for row in rows]
+        dys = list(map(prepare, rows))
         for source_ref, readers, along_ref, across_ref in (
             (head.x.query, queries, scratch.queries, scratch.queries_across),
             (dy_ref, dys, scratch.dys, scratch.dys_across),
@@ -164,7 +161,7 @@ def _spread(
     keys = minimum(plan.width, head.keys - top) if head.keys % plan.width else plan.width
 
     @plan.each_strip(height, sums_ref.shape[1])
-    def _(strip: pl.Slice) -> None:
+    def _(strip: Part) -> None:
         @loop(divide(keys + (height - 1), height))
         def _(turn: Index) -> None:
             def add(offset: Index, total: Array) -> Array:
@@ -182,14 +179,15 @@ def _spread(
 def _attention_gradients_kernel(plan: Plan, of_scores: bool, *refs: Ref) -> None:
     head, refs = Head.split(plan, refs)
     saved_refs, (dq_ref, dk_ref, dv_ref) = refs[:4], refs[4:7]
-    dbias_ref, scratch = refs[7] if of_scores else None, _Scratch(*refs[7 + of_scores :])
+    dbias_ref: Ref = refs[7] if of_scores else None
+    scratch = _Scratch(*refs[7 + of_scores :])
     head.pack_keys(head.x.key, scratch.keys, scratch.key_rows, scratch.spare)
     head.pack_keys(head.x.value, scratch.values, None, scratch.spare)
 
     @loop(scratch.dkeys.shape[0])
     def _(key: Index) -> None:
-        _clear(scratch.dkeys.at[key])
-        _clear(scratch.dvalues.at[key])
+        clear(scratch.dkeys.at[key])
+        clear(scratch.dvalues.at[key])
 
     @head.each_block(scratch.spans)
     def _(block: Block) -> None:
@@ -198,16 +196,13 @@ def _attention_gradients_kernel(plan: Plan, of_scores: bool, *refs: Ref) -> None
         @loop(block.tiles * plan.height if of_scores and block.spans_ref is not None else 0)
         def _(row: Index) -> None:
             query, own = head.place(block.first + row)
-            _clear(dbias_ref.at[head.example, own, query])
+            clear(dbias_ref.at[head.example, own, query])
 
         @block.each_panel
         def _(panel: Index, tiles: Span) -> None:
             each_of(tiles)(lambda tile: _weigh(head, block, tile, panel, scratch, dbias_ref))
-            dscores, queries, dys = (
-                scratch.dscores_across,
-                scratch.queries_across,
-                scratch.dys_across,
-            )
+            queries, dys = scratch.queries_across, scratch.dys_across
+            dscores = scratch.dscores_across
             if plan.format.group == 1:
                 dscores = scratch.dscores.at[:, pl.ds(panel * plan.width, plan.width)]
                 queries, dys = scratch.queries, scratch.dys
@@ -219,7 +214,7 @@ def _attention_gradients_kernel(plan: Plan, of_scores: bool, *refs: Ref) -> None
             rows = pl.ds(tile * plan.height, plan.height)
 
             @plan.each_strip(plan.height, dq_ref.shape[3])
-            def _(strip: pl.Slice) -> None:
+            def _(strip: Part) -> None:
                 dscores = scratch.dscores.at[rows]
                 sums = plan.weighted_sums(dscores, block.span(tile), scratch.key_rows, strip)
                 scratch.outputs[:, strip] = sums * plan.scale
@@ -241,7 +236,7 @@ def gradients(
     """``saved`` is the output, its peak and its total, and then the output's cotangent."""
     (batch, queries, heads, _), (keys, key_heads) = x.query.shape, x.key.shape[1:3]
     # The shape alone decides the parts, since each has its own sums for the keys and values.
-    most = min(_LEAST_STEPS // (batch * key_heads), queries * x.group // _PART_ROWS)
+    most = min(_LEAST_STEPS // (batch * key_heads), queries * x.group // PART_ROWS)
     plan = Plan.of(x, count_parts(most, 1), **options)
     dtype = x.key.dtype if plan.parts == 1 else jnp.float32
     by_part = [jax.ShapeDtypeStruct((plan.parts, *each.shape), dtype) for each in (x.key, x.value)]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fnn_kernels.blocks.precision import Precision, for_xla, wide
+from fnn_kernels.normalization.softmax import peak_and_total
 from fnn_kernels.pointwise.dropout import dropout
 
 # How many keys before and after its own place a query may see. `None` sets no limit.
@@ -67,16 +68,6 @@ def visible(x: Operands, reach: Reach) -> Array | None:
     return functools.reduce(jnp.logical_and, rules) if rules else None
 
 
-def finite_peak(peak: Array) -> Array:
-    """What a softmax subtracts from its scores: their maximum, or 0 if that is ``-inf``."""
-    return jnp.where(peak == -jnp.inf, 0, peak)
-
-
-def at_least_one_term(total: Array) -> Array:
-    """A softmax's denominator, made safe for a query that sees nothing."""
-    return jnp.where(total == 0, 1, total)
-
-
 def _einsum(precision: Precision) -> Any:
     return functools.partial(jnp.einsum, precision=for_xla(precision))
 
@@ -93,10 +84,8 @@ def _softmax(x: Operands, scale: float, reach: Reach, precision: Precision) -> t
     scores = scale * _einsum(precision)("bqhd,bkhd->bhqk", q, k)
     scores = scores if x.either_bias is None else scores + x.either_bias.astype(scores.dtype)
     scores = scores if seen is None else jnp.where(seen, scores, -jnp.inf)
-    peak = finite_peak(lax.stop_gradient(scores.max(3, keepdims=True, initial=-jnp.inf)))
-    terms = jnp.exp(scores - peak)
-    total = at_least_one_term(terms.sum(3, keepdims=True))
-    return q, k, v, terms / total, peak[..., 0], total[..., 0]
+    peak, total = peak_and_total(scores, 3)
+    return q, k, v, jnp.exp(scores - peak) / total, peak[..., 0], total[..., 0]
 
 
 def _dropped(x: Operands, weights: Array) -> Array:

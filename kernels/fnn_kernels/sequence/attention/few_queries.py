@@ -13,16 +13,12 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, floats, fold, loop, minimum
 from fnn_kernels.blocks.precision import Precision, wide
-from fnn_kernels.blocks.rows import Part, along, clear_matrix, larger, positions
+from fnn_kernels.blocks.rows import Part, along, clear_matrix, finite_peak, larger, positions
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.linear.gemm.dots import summed_along
+from fnn_kernels.normalization.softmax import at_least_one_term
 from fnn_kernels.pointwise.dropout import masked
-from fnn_kernels.sequence.attention.definition import (
-    Operands,
-    Reach,
-    at_least_one_term,
-    finite_peak,
-)
+from fnn_kernels.sequence.attention.definition import Operands, Reach
 
 _MOST_QUERIES = 4
 _CAUSAL = None, 0

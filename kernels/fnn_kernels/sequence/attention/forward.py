@@ -10,12 +10,13 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, cdiv, floats, fold, integers, loop, odd_lines
+from fnn_kernels.blocks.rows import Part, finite_peak, larger
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.sequence.attention.definition import Operands, at_least_one_term, finite_peak
-from fnn_kernels.sequence.attention.head import Block, Head, Plan, copy_row, each_of
+from fnn_kernels.normalization.softmax import at_least_one_term
+from fnn_kernels.sequence.attention.definition import Operands
+from fnn_kernels.sequence.attention.head import Block, Head, copy_row, each_of
+from fnn_kernels.sequence.attention.plan import PART_ROWS, Plan, Span
 from fnn_kernels.sequence.attention.visibility import in_panels, survey
-
-_PART_ROWS = 256  # The fewest that repay packing the keys and values again.
 
 
 class _Scratch(NamedTuple):
@@ -66,7 +67,7 @@ def _score(head: Head, block: Block, scratch: _Scratch) -> None:
         scratch.peaks[pl.ds(rows[0], group)] = jnp.full((group, scratch.peaks.shape[1]), -jnp.inf)
 
     @block.each_panel
-    def _(panel: Index, tiles: tuple[Index, Index]) -> None:
+    def _(panel: Index, tiles: Span) -> None:
         @each_of(tiles)
         def _(tile: Index) -> None:
             rows = pl.ds(tile * plan.height, plan.height)
@@ -75,8 +76,7 @@ def _score(head: Head, block: Block, scratch: _Scratch) -> None:
             scratch.scores[rows, pl.ds(panel * plan.width, plan.width)] = scores
             peaks = scratch.peaks[rows]
             for vector in _vectors(scores):
-                # One instruction. A NaN that it skips still spoils the total.
-                peaks = jnp.where(vector > peaks, vector, peaks)
+                peaks = larger(vector, peaks)
             scratch.peaks[rows] = peaks
 
 
@@ -122,7 +122,7 @@ def _attention_kernel(plan: Plan, *refs: Ref) -> None:
             _weigh(head, block, tile, scratch)
 
             @plan.each_strip(plan.height, y_ref.shape[3])
-            def _(strip: pl.Slice) -> None:
+            def _(strip: Part) -> None:
                 sums = plan.weighted_sums(scratch.weights, block.span(tile), scratch.values, strip)
                 scratch.outputs[:, strip] = sums * scratch.statistics[2][:, None]
 
@@ -137,7 +137,7 @@ def _attention_kernel(plan: Plan, *refs: Ref) -> None:
 def output(x: Operands, **options: Any) -> Sequence[Array]:
     (batch, queries, heads, _), key_heads = x.query.shape, x.key.shape[2]
     wanted = cdiv(4 * current_cpu().cores, batch * key_heads)
-    plan = Plan.of(x, max(min(wanted, queries * x.group // _PART_ROWS), 1), **options)
+    plan = Plan.of(x, max(min(wanted, queries * x.group // PART_ROWS), 1), **options)
     y = jax.ShapeDtypeStruct((batch, queries, heads, x.value.shape[3]), x.value.dtype)
     x = in_panels(x, plan.width)
     return cpu_call(

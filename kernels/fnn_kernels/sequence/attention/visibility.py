@@ -9,6 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, cdiv, fold, integers, loop, round_up
+from fnn_kernels.blocks.rows import Part, positions
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.sequence.attention.definition import Operands, Reach
 
@@ -21,36 +22,29 @@ def column(scalars: Sequence[Index]) -> Array:
     return jnp.stack([jnp.asarray(scalar) for scalar in scalars])[:, None]
 
 
-def positions(keys: pl.Slice) -> Array:
-    """``[1, keys]``."""
-    return keys.start + jnp.arange(keys.size, dtype=jnp.int32)[None]
-
-
 def entry(ref: Ref, example: Index, query: Index, head: Index) -> Ref:
     """One query's part of a ``[batch or 1, heads or 1, queries or 1, ...]`` array."""
     indices = zip((example, head, query), ref.shape, strict=False)
     return ref.at[tuple(index if size > 1 else 0 for index, size in indices)]
 
 
-def entries(ref: Ref, example: Index, places: Places, keys: pl.Slice) -> Array:
+def entries(ref: Ref, example: Index, places: Places, keys: Part) -> Array:
     """A tile of such an array; just one row of it, if all are alike."""
     distinct = places[:1] if ref.shape[1:3] == (1, 1) else places
     return jnp.stack([entry(ref, example, *place)[keys] for place in distinct])
 
 
-def visible(
-    x: Operands, reach: Reach, example: Index, places: Places, keys: pl.Slice
-) -> Array | None:
+def visible(x: Operands, reach: Reach, example: Index, places: Places, keys: Part) -> Array | None:
     """A tile of ``definition.visible``, which is false past the last key."""
     queries, (before, after), rules = [query for query, _ in places], reach, []
     if x.mask is not None:
         rules.append(entries(x.mask, example, places, keys) != 0)  # Its padding is zeros.
     elif x.key.shape[1] % keys.size:
-        rules.append(positions(keys) < x.key.shape[1])
+        rules.append(positions(keys)[None] < x.key.shape[1])
     if before is not None:
-        rules.append(positions(keys) >= column(queries) - before)
+        rules.append(positions(keys)[None] >= column(queries) - before)
     if after is not None:
-        rules.append(positions(keys) <= column(queries) + after)
+        rules.append(positions(keys)[None] <= column(queries) + after)
     if x.segments is not None:
         own = column([x.segments[example, query] for query in queries])
         rules.append(x.segments[example, keys][None] == own)
@@ -114,7 +108,7 @@ def _survey_kernel(
 
         def widen(panel: Index, span: tuple[Array, Array]) -> tuple[Array, Array]:
             part = pl.ds(panel * width, width)
-            sees, places = visible(x, reach, example, [(query, head)], part), positions(part)[0]
+            sees, places = visible(x, reach, example, [(query, head)], part), positions(part)
             assert sees is not None
             seen_ref[part] = jnp.where(sees[0], 1, seen_ref[part])
             first = jnp.where(sees[0], jnp.minimum(span[0], places), span[0])
