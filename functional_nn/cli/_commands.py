@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from functional_nn._shipped import shipped_configs
-from functional_nn.cli._process import limit_cores
+from functional_nn.cli._process import import_training, limit_cores
 
 Command = Callable[[Namespace], None]
 
 
 def train(options: Namespace) -> None:
     """Train a model from a config."""
-    from functional_nn import training
+    training = import_training()
     from functional_nn.cli._cluster import Cluster, joined
     from functional_nn.cli._programs import kept_programs
 
@@ -39,7 +39,7 @@ def train(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """Print a trained model's metrics, as JSON."""
-    from functional_nn import training
+    training = import_training()
     from functional_nn.cli._programs import kept_programs
 
     with kept_programs(str(options.model)), training.Display(stderr=True) as display:
@@ -52,6 +52,7 @@ def evaluate(options: Namespace) -> None:
 
 def predict(options: Namespace) -> None:
     """Print a trained model's predictions, one a line."""
+    import_training()
     from functional_nn.cli._predict import predict
     from functional_nn.cli._programs import kept_programs
 
@@ -67,7 +68,7 @@ def summary(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write a trained model as ONNX, StableHLO or a KANN file, and describe its interface."""
-    from functional_nn import training
+    training = import_training()
 
     description = training.export(_open(options), options.file, overwrite=options.overwrite)
     print(json.dumps(description, indent=2, ensure_ascii=False))
@@ -76,7 +77,7 @@ def export(options: Namespace) -> None:
 def configs(options: Namespace) -> None:
     """List the shipped configs, or print one."""
     if options.name:
-        from functional_nn import training
+        training = import_training()
 
         print(training.config_text(training.read_config(options.name)).decode(), end="")
         return
@@ -86,7 +87,7 @@ def configs(options: Namespace) -> None:
 
 def _open(options: Namespace) -> typing.Any:
     """The run in a folder, or a KANN or rspamd model in a file."""
-    from functional_nn import training
+    training = import_training()
 
     path = options.model
     if path.suffix == ".safetensors":

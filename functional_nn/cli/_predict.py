@@ -74,7 +74,9 @@ def _lines(
     if not kept:
         return lines
     cells = [
-        as_cells([name] * options.probabilities + ["" if x is None else str(x) for x in values])
-        for name, values in ((name, column.to_pylist()) for name, column in kept.items())
+        as_cells([name] * options.probabilities + texts.to_pylist())
+        for name, texts in (
+            (name, each.cast("string").fill_null("")) for name, each in kept.items()
+        )
     ]
     return map("\t".join, zip(*cells, lines, strict=True))

@@ -6,8 +6,11 @@ import gc
 import mmap
 import os
 import platform
+import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from fnn_kernels.cores import usable_cores
 
@@ -25,6 +28,18 @@ def tune_process() -> None:
     # Importing and tracing make many objects and little garbage, and exiting needs no collection.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+
+
+def import_training() -> Any:
+    """`functional_nn.training`. Its imports make no garbage, so nothing is collected meanwhile."""
+    if "functional_nn.training" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("functional_nn.training")
+        finally:
+            gc.freeze()
+            gc.enable()
+    return import_module("functional_nn.training")
 
 
 def tune_allocator() -> None:
