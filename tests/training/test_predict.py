@@ -1,6 +1,7 @@
 """``fnn predict``: kept columns, files, vectors, precision and broken images."""
 
 import csv
+import json
 
 import jax
 import numpy as np
@@ -72,6 +73,16 @@ def test_vectors_are_what_the_last_layer_sees(run, fnn):
     vectors = np.loadtxt(fnn("predict", run.folder, "new.csv", "--embed")[1].splitlines())
     chances = jax.nn.softmax(run.model.layers[-1](np.float32(vectors)))
     np.testing.assert_allclose(chances, run.predict("new.csv").probabilities, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_evaluate_and_predict_agree_in_a_narrow_precision(run, fnn, precision):
+    path = run.config.data.path
+    metrics = json.loads(fnn("evaluate", run.folder, path, "--precision", precision)[1])
+    chances = run.predict(path, precision=precision).probabilities
+    np.testing.assert_allclose(chances, run.predict(path).probabilities, atol=0.02)
+    truth = np.array([0, 2, 1] * 30)
+    assert metrics["loss"] == pytest.approx(-np.log(chances[np.arange(90), truth]).mean(), rel=1e-4)
 
 
 def test_a_broken_image_is_named_and_the_rest_are_predicted(fnn, tmp_path):
