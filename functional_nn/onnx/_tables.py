@@ -96,7 +96,7 @@ def _numbers(
             for wave in ("Sin", "Cos"):
                 places[column.name].append(2 * count + len(features) - 1)
                 features.append(apply(wave, graph, angles))
-    blocks = []
+    blocks: list[Any] = []
     for block in (graph.cast(each, np.float32) for each in features):
         block = graph.reshape(block, (graph.batch, (*block.shape, 1)[1]))
         is_missing = apply("IsNaN", graph, block, dtype=bool)
@@ -107,7 +107,7 @@ def _numbers(
 
 def _category(graph: Graph, column: TextColumn, cells: Tensor) -> Any:
     """``[batch, 1]`` positions. ONNX cannot tidy a string, so the tables list the spellings."""
-    exact, folded = {}, {}
+    exact, folded = dict[str, int](), dict[str, int]()
     for key in {*column.categories, *MISSING}:
         code = code_key(key)
         forms = {key, f"{key}.", code, *[f"{code}.0"] * code.isdigit()}

@@ -40,8 +40,12 @@ def _run(graph: Graph, program: Any, inputs: Sequence[Any]) -> list[Any]:
             raise ValueError(f"ONNX export cannot translate {error}. Use .stablehlo.") from None
         return results if equation.primitive.multiple_results else [results]
 
-    results = zip(walk(program, inputs, visit), opened(program).outvars, strict=True)
-    return [graph.expand(_as_value(x), variable.aval.shape) for x, variable in results]
+    results = zip(walk(program, inputs, visit), _types(opened(program).outvars), strict=True)
+    return [graph.expand(_as_value(x), each.shape) for x, each in results]
+
+
+def _types(atoms: Sequence[Any]) -> list[Any]:
+    return [atom.aval for atom in atoms]
 
 
 def _as_value(x: Any) -> Any:
@@ -53,8 +57,7 @@ def _as_value(x: Any) -> Any:
 def _equation(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> Any:
     """Its results, which may still need broadcasting to their types."""
     name, how = equation.primitive.name, equation.params
-    types: list[Any] = [variable.aval for variable in equation.outvars]
-    inputs: list[Any] = [atom.aval for atom in equation.invars]
+    inputs, types = _types(equation.invars), _types(equation.outvars)
     operands = [graph.cast(x, each.dtype) for x, each in zip(operands, inputs, strict=True)]
     is_constant = all(isinstance(x, np.ndarray) for x in operands)
     if name == "broadcast_in_dim":
@@ -84,10 +87,10 @@ def _fold(equation: JaxprEqn, operands: Sequence[Any]) -> Any:
 
 
 def _scan(graph: Graph, *operands: Any, out: Any, jaxpr: Any, reverse: bool, **how: Any) -> Any:
-    inputs: list[Any] = [variable.aval for variable in opened(jaxpr).invars]
+    inputs, outputs = _types(opened(jaxpr).invars), _types(opened(jaxpr).outvars)
     # Only what is scanned over, or stacked, has one more axis outside the loop than inside it.
     sliced = sum(x.ndim > each.ndim for x, each in zip(operands, inputs, strict=True))
-    stacked = sum(x.ndim > v.aval.ndim for x, v in zip(out, opened(jaxpr).outvars, strict=True))
+    stacked = sum(x.ndim > each.ndim for x, each in zip(out, outputs, strict=True))
     if not sliced:
         raise NotImplementedError("a scan over no array")
     fixed, body = len(operands) - sliced - (len(out) - stacked), Graph(graph)

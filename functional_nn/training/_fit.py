@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -138,7 +138,7 @@ def _divide(
     if streams := y is None and is_stream(x):
         parts["train"] = Stream(x, "x")
         parts["train"].settle_length(steps)
-    elif y is not None and (callable(x) or isinstance(x, Iterator)):
+    elif y is not None and is_stream(x) and not isinstance(x, Sequence):
         raise ValueError("fit: a source of batches gives its own y. Pass the rest as settings=.")
     else:
         parts["train"] = as_arrays(x, "x"), as_arrays(y, "y")

@@ -148,7 +148,8 @@ class Run:
         return "\n".join(lines)
 
     def _held_out(self) -> Source:
-        if self.config.data is None or self.folder is None:
+        has_files = any(getattr(self.config.data, key, None) for key in ("path", "name"))
+        if self.config.data is None or not has_files or self.folder is None:
             raise ValueError("This run was not trained on files. Give the data to evaluate it on.")
         _, progress = decode_checkpoint((path := self.folder / CHECKPOINT).read_bytes(), path)
         _, splits = self.config.data.prepare(self.config.seed, self.task)

@@ -169,7 +169,8 @@ def _key_types(settings: Mapping[str, Any]) -> dict[str, Any]:
         for member in msgspec.structs.fields(section):
             key = f"{name}.{member.name}"
             types[key] = member.type
-            if dict in map(typing.get_origin, (member.type, *typing.get_args(member.type))):
+            choices = (member.type, *typing.get_args(member.type))
+            if any(typing.get_origin(choice) is dict for choice in choices):
                 types |= {inner: Any for inner in settings if inner.startswith(f"{key}.")}
     return types
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import optax
 
@@ -39,7 +39,7 @@ class Evaluation:
 
 
 Callback = Callable[[Evaluation], Any]
-Optimizer = optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
 
 
 class Additions(NamedTuple):

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -187,9 +186,9 @@ class Loop:
         shown = [*metrics["train"], self.monitor]
         parts = [f"{split} {describe_metrics(values, shown)}" for split, values in metrics.items()]
         self._display.say(" | ".join([f"epoch {epoch}, {progress.seconds:.1f} s", *parts]))
-        scores = metrics["train"], metrics.get("validation", {})
+        train, held_out = dict(metrics["train"]), dict(metrics.get("validation", {}))
         evaluation = Evaluation(
-            epoch, progress.step, progress.seconds, *deepcopy(scores), self._copy_model
+            epoch, progress.step, progress.seconds, train, held_out, self._copy_model
         )
         for callback in self._callbacks:
             callback(evaluation)

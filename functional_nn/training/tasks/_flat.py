@@ -1,13 +1,13 @@
 """A Flax module as named, plain arrays, which `jax.jit` takes far faster than `nnx.jit` does."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -69,6 +69,8 @@ class FlatModel:
                 raise ValueError(f"Cannot freeze {pattern!r}: the model's parts are {parts}.")
         self.frozen_names = {name for name in self.names if _lies_in(name, self._frozen)}
         self.learning_names = [n for n in self.parameter_names if n not in self.frozen_names]
+        if self._frozen and not self.learning_names:
+            raise ValueError(f"Freezing {', '.join(self._frozen)} leaves nothing to train.")
         statistics = _named(nnx.filter_state(state, nnx.BatchStat))
         self.has_batch_statistics = bool(statistics.keys() - self.frozen_names)
         # Given a share of a batch under `shard_map`, such a model draws what it would for the whole
@@ -112,7 +114,7 @@ class _Opened(NamedTuple):
     frozen: dict[Any, Callable[..., Any]]
 
 
-_opened: WeakKeyDictionary[nnx.Module, _Opened] = WeakKeyDictionary()
+_opened: dict[int, _Opened] = {}  # By the model's id, for as long as it lives.
 
 
 @contextmanager
@@ -142,15 +144,20 @@ def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., 
 
 
 def _open(model: nnx.Module) -> _Opened:
-    leaves, structure = jax.tree.flatten(model)
-    last = _opened.get(model)
+    try:
+        leaves, structure = jax.tree.flatten(model)
+    except RecursionError:  # One of its parts refers back to it.
+        leaves, structure = jax.tree.flatten(object())
+    last = _opened.get(id(model))
     if last and last.structure == structure and all(map(operator.is_, last.leaves, leaves)):
         return last
     flat = FlatModel(model)
     opened = _Opened(structure, leaves, flat, flat.arrays(model), {})
     # Anything else, such as a module that is not a pytree, could change without being replaced.
     if all(isinstance(leaf, jax.Array) for leaf in leaves):
-        _opened[model] = opened
+        if not last:
+            weakref.finalize(model, _opened.pop, id(model))
+        _opened[id(model)] = opened
     return opened
 
 

@@ -62,8 +62,13 @@ class GivenData(LabelledData, frozen=True):
         x, y = _sample(parts["train"])
         first = sources.take(x, np.arange(1))
         is_array = isinstance(first, np.ndarray)
-        common = ((first.shape[1:], first.dtype.name) if is_array else None, batch_size, criteria)
-        task: GivenInputs | None = OwnLoss(*common)
+        example = (first.shape[1:], first.dtype.name) if is_array else None
+        common: dict[str, Any] = {
+            "example": example,
+            "batch_size": batch_size,
+            "criteria": criteria,
+        }
+        task: GivenInputs | None = OwnLoss(**common)
         if not criteria.loss:
             shape = _output_shape(model, first)
             task = self._position_classes(shape, as_examples(y).y, common)
@@ -71,7 +76,11 @@ class GivenData(LabelledData, frozen=True):
             self._refuse(task.describe().lower(), "class_weights", "positive", "threshold")
             count = sources.count_examples(x)
             held = [0 if name in parts else getattr(self, name) for name in Splits._fields[1:]]
-            cuts = [None] * 3 if _streams(parts["train"]) else split_rows(count, *held, seed)
+            cuts = (
+                [None] * 3
+                if _streams(parts["train"])
+                else split_rows(count, held[0], held[1], seed)
+            )
             return task, _splits(task, parts, dict(zip(Splits._fields, cuts, strict=True)))
 
         section = replace(self, width=math.prod(shape))
@@ -79,11 +88,14 @@ class GivenData(LabelledData, frozen=True):
         if is_plain and not any(map(_streams, parts.values())):
             named = {name: Examples(f"The {name} data", *_sample(p)) for name, p in parts.items()}
             return section.prepare_examples(section._named_by_position(named), seed, saved)
+        if _streams(parts["train"]) and self.class_weights == "balanced":
+            raise ValueError("A source of batches is not counted. Give class_weights as a dict.")
         named = {name: as_examples(_sample(part)[1]) for name, part in parts.items()}
         named = section._named_by_position(named)
         problem = section.problem(named["train"], saved)
         rows = section.divide(named, problem, seed)
-        task = GivenWithHead(*common, saved.head if saved else section.new_head(problem, rows))
+        head = saved.head if saved else section.new_head(problem, rows)
+        task = GivenWithHead(head=head, **common)
         return task, _splits(task, parts, {name: own for name, (_, own) in rows.items()})
 
     def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
@@ -116,24 +128,23 @@ class GivenData(LabelledData, frozen=True):
         if self.task not in ("auto", "classification"):
             return splits
         for y in (np.asarray(part.y) for part in splits.values()):
-            kinds = "iuf" if self.width > 1 or self.task != "auto" else "iu"
-            if y.dtype.kind not in kinds or y.size != len(y) or not np.isin(y, range(count)).all():
+            if y.dtype.kind not in "iuf" or y.size != len(y) or not np.isin(y, range(count)).all():
                 return splits
         names = list(map(str, range(count)))
         return {key: dataclasses.replace(part, class_names=names) for key, part in splits.items()}
 
     def _position_classes(
-        self, shape: tuple[int, ...], y: Any, common: tuple[Any, ...]
+        self, shape: tuple[int, ...], y: Any, common: dict[str, Any]
     ) -> PositionClasses | None:
         """If the model's ``shape`` for one example has logits for each position in ``y``."""
         if self.task == "regression" or len(shape) < 2 or y.dtype.kind not in "biuf":
             return None
         if shape[-1] > 1 and y.shape[1:] in (shape[:-1], (*shape[:-1], 1)):
-            return PositionClasses(*common, shape[-1], False)
+            return PositionClasses(count=shape[-1], one_logit=False, **common)
         sample = y[:: len(y) // _SAMPLED_EXAMPLES + 1]
         is_mask = y.dtype.kind == "b" or self.task != "auto" or np.isin(sample, (0, 1)).all()
         if is_mask and y.shape[1:] in (shape, shape[:-1]) and y[0].size == math.prod(shape):
-            return PositionClasses(*common, 2, True)
+            return PositionClasses(count=2, one_logit=True, **common)
         return None
 
 

@@ -20,11 +20,14 @@ _CHECKED_ROWS = 256
 def as_arrays(tree: Any, name: str, *, is_batch: bool = False) -> Any:
     """Dicts and tuples of NumPy arrays, with as many examples in each.
 
-    A list is an array, except a list of arrays in a batch: loaders turn tuples into those.
+    A tuple of numbers is an array. So is a list, except a list of arrays in a batch: loaders turn
+    tuples into those.
     """
 
     def is_array(node: Any) -> bool:
-        return isinstance(node, list) and not (is_batch and node and hasattr(node[0], "shape"))
+        if isinstance(node, tuple):
+            return all(np.isscalar(item) for item in node)
+        return isinstance(node, list) and not (is_batch and node and getattr(node[0], "ndim", 0))
 
     tree = dict(tree) if isinstance(tree, Mapping) else tree
     arrays = jax.tree.map(np.asanyarray, tree, is_leaf=is_array)
