@@ -107,8 +107,8 @@ class FlatModel:
 class _Opened(NamedTuple):
     """A model as it last was. Taking one apart costs far more than predicting a row with it."""
 
-    structure: Any
-    leaves: list[Any]
+    holders: list[Any]
+    contents: list[Any]
     flat: FlatModel
     arrays: Arrays
     frozen: dict[Any, Callable[..., Any]]
@@ -144,21 +144,31 @@ def jit_model(function: Callable[..., Any], model: nnx.Module) -> Callable[..., 
 
 
 def _open(model: nnx.Module) -> _Opened:
-    try:
-        leaves, structure = jax.tree.flatten(model)
-    except RecursionError:  # One of its parts refers back to it.
-        leaves, structure = jax.tree.flatten(object())
     last = _opened.get(id(model))
-    if last and last.structure == structure and all(map(operator.is_, last.leaves, leaves)):
-        return last
+    if last:
+        now = _contents(last.holders)
+        if len(now) == len(last.contents) and all(map(operator.is_, now, last.contents)):
+            return last
+    else:
+        weakref.finalize(model, _opened.pop, id(model), None)
+    holders: list[Any] = []
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable | list | dict | nnx.Pytree):
+            holders.append(vars(node) if isinstance(node, nnx.Pytree) else node)
     flat = FlatModel(model)
-    opened = _Opened(structure, leaves, flat, flat.arrays(model), {})
-    # Anything else, such as a module that is not a pytree, could change without being replaced.
-    if all(isinstance(leaf, jax.Array) for leaf in leaves):
-        if not last:
-            weakref.finalize(model, _opened.pop, id(model))
-        _opened[id(model)] = opened
-    return opened
+    _opened[id(model)] = _Opened(holders, _contents(holders), flat, flat.arrays(model), {})
+    return _opened[id(model)]
+
+
+def _contents(holders: list[Any]) -> list[Any]:
+    """Every attribute, item and weight. Any change to the model replaces one of them."""
+    contents: list[Any] = []
+    for holder in holders:
+        if isinstance(holder, nnx.Variable):
+            contents += jax.tree.leaves(holder.get_raw_value())
+        else:
+            contents += holder.values() if isinstance(holder, dict) else holder
+    return contents
 
 
 @partial(jax.jit, static_argnums=(0, 1))

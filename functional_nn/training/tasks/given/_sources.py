@@ -27,7 +27,7 @@ def as_arrays(tree: Any, name: str, *, is_batch: bool = False) -> Any:
     def is_array(node: Any) -> bool:
         if isinstance(node, tuple):
             return all(np.isscalar(item) for item in node)
-        return isinstance(node, list) and not (is_batch and node and getattr(node[0], "ndim", 0))
+        return isinstance(node, list) and not (is_batch and node and _is_whole_array(node[0]))
 
     tree = dict(tree) if isinstance(tree, Mapping) else tree
     arrays = jax.tree.map(np.asanyarray, tree, is_leaf=is_array)
@@ -38,6 +38,10 @@ def as_arrays(tree: Any, name: str, *, is_batch: bool = False) -> Any:
             "number of examples on its first axis."
         )
     return arrays
+
+
+def _is_whole_array(item: Any) -> bool:
+    return getattr(item, "ndim", 0) > 0
 
 
 def count_examples(tree: Any) -> int:
