@@ -15,8 +15,9 @@ import torch
 from flax import nnx
 from torch import nn
 
+from benchmarks.models.table_speed import pytorch_twin
 from benchmarks.timing import race
-from functional_nn import models
+from functional_nn import models, training
 from functional_nn.onnx._translate import Translator
 
 
@@ -78,14 +79,30 @@ def minilm():
     return ours, theirs, [(1, 16), (8, 64)]
 
 
-NETWORKS = {build.__name__: build for build in (mlp, cnn, resnet18, lstm, minilm)}
+class Twin(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.members, weights = pytorch_twin(model, training.read_config("table_mlp"))
+        for weight in weights:
+            weight.requires_grad_(False)
+
+    def forward(self, x):
+        return self.members(x, False).mean(1)
+
+
+def table_ensemble():
+    ours = partial(models.TableEnsemble, 20, 2, categories=[10] * 5)
+    return ours, Twin(ours(rngs=nnx.Rngs(0))), [(1, 25), (1024, 25)]
+
+
+NETWORKS = {build.__name__: build for build in (mlp, table_ensemble, cnn, resnet18, lstm, minilm)}
 TAKE_TOKENS = ("lstm", "minilm")
 
 
 def our_file(build, example):
     rng, model = np.random.default_rng(0), nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     for _, variable in nnx.iter_graph(model):
-        if isinstance(variable, nnx.Param | nnx.BatchStat):
+        if isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.RngState):
             low = 0.5 if isinstance(variable, nnx.BatchStat) else -0.05
             variable.set_value(
                 jax.device_put(np.float32(rng.uniform(low, low + 0.1, variable.shape)))

@@ -40,8 +40,8 @@ def generated(rows):
     return pa.table(columns | {"y": np.where(odds > rng.logistic(size=rows), "yes", "no")})
 
 
-def pytorch_epoch(model, config, examples, autocast):
-    """The same network, optimizer and moving average, from the same weights."""
+def pytorch_twin(model, config):
+    """The same network from the same weights: a function of some rows, and those weights."""
     import torch
     from torch.nn import functional
 
@@ -61,7 +61,7 @@ def pytorch_epoch(model, config, examples, autocast):
     own += [variable for layer in model.layers for variable in (layer.kernel, layer.bias)]
     weights = [tensor(variable).requires_grad_() for variable in own]
     directions, curve, table, scale, heads, bias, *layers = weights
-    firsts, x, y = torch.tensor(categories.firsts), *map(torch.tensor, examples)
+    firsts = torch.tensor(categories.firsts)
 
     def members(rows, training):
         values, kinds = rows[:, : numbers.inputs], rows[:, numbers.inputs :].long() + firsts
@@ -77,6 +77,15 @@ def pytorch_epoch(model, config, examples, autocast):
             h = functional.dropout(h, config.model.dropout, training)
         return torch.einsum("bmf,mfo->bmo", h, heads) + bias
 
+    return members, weights
+
+
+def pytorch_epoch(model, config, examples, autocast):
+    """An epoch of that, with the same optimizer and moving average."""
+    import torch
+    from torch.nn import functional
+
+    (members, weights), (x, y) = pytorch_twin(model, config), map(torch.tensor, examples)
     model.eval()
     assert relative_error(members(x[:9], False).detach(), model.members(examples[0][:9])) < 1e-4
     optimizer = torch.optim.AdamW(weights, config.optimizer.learning_rate, fused=True)

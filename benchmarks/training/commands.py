@@ -1,6 +1,7 @@
-"""How long each command and each reader takes, at a usual size and at ten times that.
+"""How long each command and each reader takes, at a usual size, or also at ten times that.
 
     python -m benchmarks.training.commands [commands] [tables] [images] [arrays] [sentences]
+        [--large]
 
 A reader's time is from the file to batches that are ready to train on. Its peer is the few lines of
 pandas, Pillow, NumPy, SentencePiece or Python that a user would write for a file they know.
@@ -8,6 +9,7 @@ pandas, Pillow, NumPy, SentencePiece or Python that a user would write for a fil
 
 import argparse
 import io
+import itertools
 import re
 import subprocess
 import sys
@@ -78,7 +80,7 @@ def prepare(config: str, path: Path) -> data.Splits:
     return section.prepare(0)[1]
 
 
-def tables(folder: Path) -> _Cases:
+def tables(folder: Path, large: bool) -> _Cases:
     def by_pandas(path: Path, date_format: str, **layout: str) -> object:
         frame = pd.read_csv(path, parse_dates=["joined"], date_format=date_format, **layout)
         frame["joined"] = frame["joined"].astype(np.int64)
@@ -89,7 +91,8 @@ def tables(folder: Path) -> _Cases:
 
     plain = {"date_format": "%Y-%m-%d %H:%M:%S"}
     german = {"date_format": "%d.%m.%Y %H:%M", "sep": ";", "decimal": ","}
-    for rows, name, layout in [(10**5, "", plain), (10**6, "", plain), (10**6, ", German", german)]:
+    layouts = ("", plain), (", German", german)
+    for rows, (name, layout) in itertools.product((10**5, 10**6)[: 1 + large], layouts):
         customers(rows).to_csv(path := folder / "table.csv", index=False, **layout)
         ours = partial(prepare, "table_mlp", path)
         yield f"CSV, {rows:,} x 9 mixed{name}", ours, partial(by_pandas, path, **layout)
@@ -98,26 +101,27 @@ def tables(folder: Path) -> _Cases:
         x = pd.read_csv(path).to_numpy()[:, :-1]
         return ((x - x.mean(0)) / x.std(0)).astype(np.float32)
 
-    for shape in [(20_000, 500), (500, 20_000)]:
+    for shape in [(20_000, 500), (500, 20_000)][: 1 + large]:
         values = np.random.default_rng(0).normal(size=shape).round(4)
         pd.DataFrame(values).add_prefix("x").to_csv(path, index=False)
         yield f"CSV, {shape[0]:,} x {shape[1]:,} numbers", ours, numbers_by_pandas
 
 
-def images(folder: Path) -> _Cases:
+def images(folder: Path, large: bool) -> _Cases:
     def by_pillow(path: Path, size: tuple[int, int]) -> object:
         opened = (Image.open(file).convert("RGB") for file in sorted(path.glob("*/*")))
         return np.stack([im if im.size == size else ImageOps.fit(im, size) for im in opened])
 
-    cases = [(count, (32, 32), "png", (32, 32)) for count in (2000, 20_000)]
-    cases += [(count, (256, 192), "jpg", (64, 48)) for count in (2000, 20_000)]
+    counts = (2000, 20_000)[: 1 + large]
+    cases = [(count, (32, 32), "png", (32, 32)) for count in counts]
+    cases += [(count, (256, 192), "jpg", (64, 48)) for count in counts]
     for count, size, suffix, fitted in [*cases, (30, (4000, 3000), "jpg", (64, 48))]:
         path = write_photos(folder / f"{count}-{size[0]}", count, size, suffix)
         name = f"{count:,} {suffix.upper()} files of {size[0]} x {size[1]}"
         yield name, partial(prepare, "images_cnn", path), partial(by_pillow, path, fitted)
 
 
-def arrays(folder: Path) -> _Cases:
+def arrays(folder: Path, large: bool) -> _Cases:
     def an_epoch() -> None:
         for source in prepare("table_mlp", path):
             for slot in data.plan_epoch(source, 64, np.random.default_rng(0)):
@@ -129,13 +133,13 @@ def arrays(folder: Path) -> _Cases:
         for rows in np.array_split(np.random.default_rng(0).permutation(len(x)), len(x) // 64):
             _ = x[rows], y[rows]
 
-    for count in (10**5, 10**6):
+    for count in (10**5, 10**6)[: 1 + large]:
         x = np.random.default_rng(0).standard_normal((count, 100), np.float32)
         np.savez(path := folder / "arrays.npz", x=x, y=np.arange(count) % 10)
         yield f".npz, {count:,} x 100, and an epoch's batches", an_epoch, by_numpy
 
 
-def sentences(folder: Path) -> _Cases:
+def sentences(folder: Path, large: bool) -> _Cases:
     def by_sentencepiece() -> object:
         lines = [line for file in folder.glob("corpus.*") for line in file.read_text().split("\n")]
         sentencepiece.SentencePieceTrainer.train(
@@ -162,7 +166,7 @@ def sentences(folder: Path) -> _Cases:
         half = len(words) // 2
         return f"(0 {tree(words[:half])} {tree(words[half:])})" if half else f"(1 {words[0]})"
 
-    for count in (30_000, 300_000):
+    for count in (30_000, 300_000)[: 1 + large]:
         lines = write_corpus(folder / "corpus", count)
         ours = partial(prepare, "multi30k_gru", folder / "corpus")
         yield f"{count:,} sentence pairs", ours, by_sentencepiece
@@ -170,7 +174,7 @@ def sentences(folder: Path) -> _Cases:
         yield f"{count // 3:,} trees", partial(prepare, "sst_tree_lstm", path), by_python
 
 
-def commands(folder: Path) -> _Cases:
+def commands(folder: Path, large: bool) -> _Cases:
     def python(*arguments: str) -> _Work:
         command = [sys.executable, *arguments]
         return partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
@@ -178,10 +182,10 @@ def commands(folder: Path) -> _Cases:
     def fnn(line: str) -> _Work:
         return python("-m", "functional_nn.cli", *line.split())
 
-    for name, rows in [("small", 2000), ("large", 10**6)]:
+    for name, rows in [("small", 2000), ("large", 10**6)][: 1 + large]:
         customers(rows).to_csv(folder / f"{name}.csv", index=False)
     write_photos(folder / "photos", 2000, (256, 192), "jpg")
-    fnn("train table_mlp data.path=small.csv --out table")()
+    fnn("train table_mlp data.path=small.csv train.epochs=1 --out table")()
     fnn("train images_cnn data.path=photos train.epochs=0 --out images")()
     (folder / "one.de").write_text(" ".join(write_corpus(folder / "corpus", 100)[0]))
     fnn("train multi30k_transformer data.path=corpus train.epochs=0 --out translator")()
@@ -192,7 +196,7 @@ def commands(folder: Path) -> _Cases:
     yield "`from functional_nn import layers`", python("-c", "import functional_nn.layers"), flax
     for line in (
         "summary table",
-        "export table table.stablehlo --overwrite",
+        "export table table.onnx --overwrite",
         "predict table small.csv",
         "predict table large.csv",
         "evaluate table small.csv",
@@ -204,7 +208,8 @@ def commands(folder: Path) -> _Cases:
         "train table_mlp data.path=small.csv",
         "train table_mlp data.path=large.csv train.epochs=1",
     ):
-        yield f"`fnn {line}`", fnn(line), flax
+        if large or "large" not in line:
+            yield f"`fnn {line}`", fnn(line), flax
 
 
 def seconds(work: _Work) -> float:
@@ -218,10 +223,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3, help="the best of this many is kept")
+    parser.add_argument("--large", action="store_true", help="add the tenfold sizes")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            for name, ours, peer in parts[part](Path(folder)):
+            for name, ours, peer in parts[part](Path(folder), options.large):
                 turns = [(seconds(ours), seconds(peer)) for _ in range(options.rounds)]
                 mine, theirs = np.min(turns, axis=0)
                 print(f"| {name} | {mine:.2f} | {theirs:.2f} | {theirs / mine:.1f}x |", flush=True)

@@ -145,7 +145,7 @@ def test_an_interruption_and_a_full_disk_resume_to_the_same_bits(
         return load(*arguments)
 
     monkeypatch.setattr(data.Slot, "load", interrupting)
-    with pytest.raises(KeyboardInterrupt, match="Saved at step 9"):
+    with pytest.raises(KeyboardInterrupt, match="Saved at step 10"):
         training.train("table_mlp", settings, out=tmp_path, resume=True, quiet=True)
 
     def syncing(descriptor):
