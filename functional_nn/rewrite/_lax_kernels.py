@@ -4,8 +4,9 @@ Each function takes its primitive's operands and parameters, and returns None if
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive, primitives
 
 from functional_nn.ops.spatial._convolution import transpose_kernel
+from functional_nn.ops.spatial._convolution_rules import Pass
+from functional_nn.ops.spatial._volumes import convolve_volumes
 from functional_nn.ops.spatial._windows import as_plane
 from functional_nn.rewrite._products import FLOATS
 
@@ -80,55 +83,77 @@ def _convolution(
     **_: Any,
 ) -> Array | None:
     dtype = jnp.dtype(preferred_element_type or lhs.dtype)
-    if lhs.ndim not in (3, 4) or dtype not in (lhs.dtype, jnp.float32) or not allowed:
+    if lhs.ndim not in (3, 4, 5) or dtype not in (lhs.dtype, jnp.float32) or not allowed:
         return None
     lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     (batch, feature, *spatial), (outputs, inputs, *taps), out_spec = dimension_numbers
     x, kernel = lhs.transpose(batch, *spatial, feature), rhs.transpose(*taps, inputs, outputs)
     spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:], lhs_dilation, strict=False)]
     sizes = zip(spread, kernel.shape, window_strides, padding, rhs_dilation, strict=False)
-    windows = as_plane([Axis(n, k, stride, *pair, step) for n, k, stride, pair, step in sizes])
-    if min(windows.output_size) < 1:
+    axes = [Axis(n, k, stride, *pair, step) for n, k, stride, pair, step in sizes]
+    if min(axis.outputs for axis in axes) < 1:
         return None
-    if lhs.ndim == 3:
-        x, kernel = x[:, None], kernel[None]
-    conv = Convolution(windows, feature_group_count, allowed)
+    conv = _Convolution(axes, feature_group_count, allowed)
 
     if max(lhs_dilation) > 1:
         if max(window_strides) > 1 or batch_group_count > 1:
             return None
-        y = _as_input_gradient(conv, x, kernel, (1, *lhs_dilation)[-2:])
-    elif batch_group_count > 1 or _is_kernel_gradient(windows, is_transposed=batch > feature):
+        y = _as_input_gradient(conv, x, kernel, lhs_dilation)
+    elif batch_group_count > 1 or _is_kernel_gradient(axes, is_transposed=batch > feature):
         y = _as_kernel_gradient(conv, x, kernel, batch_group_count)
     elif max(taps) < outputs < inputs and max(window_strides) == conv.groups == 1:
         # This is how lax writes an input's gradient. Taking it as one undoes the kernel's flip.
-        y = _as_input_gradient(conv, x, kernel, (1, 1))
+        y = _as_input_gradient(conv, x, kernel, lhs_dilation)
     else:
-        y = convolution.convolve(x, kernel, conv=conv)
-    y = y[:, 0] if lhs.ndim == 3 else y
+        y = conv.convolve(x, kernel)
     return jnp.moveaxis(y.astype(dtype), range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
 
 
-def _is_kernel_gradient(windows: Windows, *, is_transposed: bool) -> bool:
+class _Convolution(NamedTuple):
+    """A convolution with one to three spatial axes, on the kernels for two."""
+
+    axes: Sequence[Axis]
+    groups: int
+    precision: Precision
+
+    @property
+    def _plane(self) -> Convolution:
+        return Convolution(as_plane(self.axes), self.groups, self.precision)
+
+    def convolve(self, x: Array, kernel: Array, transposed: bool = False) -> Array:
+        if len(self.axes) == 3:
+            return convolve_volumes(
+                self.axes[0], Pass(self._plane, transposed), x, kernel, None, None
+            )
+        run = partial(convolution.convolve, conv=self._plane, transposed=transposed)
+        return run(x, kernel) if len(self.axes) == 2 else run(x[:, None], kernel[None])[:, 0]
+
+    def kernel_gradient(self, x: Array, dy: Array) -> Array:
+        if len(self.axes) == 3:
+            shape = *(axis.taps for axis in self.axes), x.shape[4] // self.groups, dy.shape[4]
+            return jax.vjp(partial(self.convolve, x), jnp.zeros_like(dy, shape=shape))[1](dy)[0]
+        run = partial(convolution.kernel_gradient, conv=self._plane)
+        return run(x, dy) if len(self.axes) == 2 else run(x[:, None], dy[:, None])[0]
+
+
+def _is_kernel_gradient(axes: Sequence[Axis], *, is_transposed: bool) -> bool:
     """Any convolution can be read as a kernel's gradient. This says whether that is the cheap way.
 
     A kernel's gradient slides all of ``dy`` over the input to get a few taps, and lax writes it
     with the batch and feature axes exchanged.
     """
-    positions = prod(windows.output_size)
-    is_clear = max(windows.taps, positions) > _SMALL_WINDOW and windows.taps != positions
-    return windows.taps > positions if is_clear else is_transposed
+    positions, taps = prod(axis.outputs for axis in axes), prod(axis.taps for axis in axes)
+    is_clear = max(taps, positions) > _SMALL_WINDOW and taps != positions
+    return taps > positions if is_clear else is_transposed
 
 
-def _as_input_gradient(conv: Convolution, dy: Array, kernel: Array, steps: Sequence[int]) -> Array:
-    mirrored = zip(conv.windows.mirrored(), steps, strict=True)
-    windows = Windows(*(_uncropped(axis._replace(stride=step)) for axis, step in mirrored))
-    forward_kernel = transpose_kernel(kernel, conv.groups)
-    forward = conv._replace(windows=windows)
-    return convolution.convolve(dy, forward_kernel, conv=forward, transposed=True)
+def _as_input_gradient(conv: _Convolution, dy: Array, kernel: Array, steps: Sequence[int]) -> Array:
+    pairs = zip(conv.axes, steps, strict=True)
+    axes = [_uncropped(axis.mirrored()._replace(stride=step)) for axis, step in pairs]
+    return conv._replace(axes=axes).convolve(dy, transpose_kernel(kernel, conv.groups), True)
 
 
-def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: int) -> Array:
+def _as_kernel_gradient(conv: _Convolution, lhs: Array, dy: Array, batch_groups: int) -> Array:
     def forward_axis(axis: Axis) -> Axis:
         swapped = axis._replace(taps=axis.outputs, stride=axis.dilation, dilation=axis.stride)
         return _uncropped(
@@ -136,11 +161,12 @@ def _as_kernel_gradient(conv: Convolution, lhs: Array, dy: Array, batch_groups: 
         )
 
     # Feature groups, which `vmap` makes, are separate problems: they sit side by side as channels.
-    x = lhs.transpose(3, 1, 2, 0)  # XLA cancels this against the transpose that made `lhs`.
-    x = jnp.concatenate(jnp.split(x, conv.groups), 3) if conv.groups > 1 else x
-    windows = Windows(*map(forward_axis, conv.windows))
-    forward = Convolution(windows, conv.groups * batch_groups, conv.precision)
-    return jnp.moveaxis(convolution.kernel_gradient(x, jnp.moveaxis(dy, 2, 0), conv=forward), 2, 0)
+    x = lhs.swapaxes(0, -1)  # XLA cancels this against the transpose that made `lhs`.
+    x = jnp.concatenate(jnp.split(x, conv.groups), -1) if conv.groups > 1 else x
+    forward = conv._replace(
+        axes=list(map(forward_axis, conv.axes)), groups=conv.groups * batch_groups
+    )
+    return jnp.moveaxis(forward.kernel_gradient(x, jnp.moveaxis(dy, -2, 0)), -2, 0)
 
 
 def _uncropped(axis: Axis) -> Axis:

@@ -60,8 +60,8 @@ def lowered(fn, *args):
     return found | ({"xla"} if re.search("stablehlo.(convolution|reduce_window)", text) else set())
 
 
-def random_convolution(rng):
-    rank = int(rng.integers(1, 3))
+def random_convolution(rng, ranks=(1, 3)):
+    rank = int(rng.integers(*ranks))
     feature_groups, batch_groups = [(1, 1), (1, 1), (2, 1), (1, 2)][rng.integers(4)]
 
     def each(low, high):
@@ -96,7 +96,9 @@ def random_pooling(rng):
 
 @pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("draw", [random_convolution, random_pooling])
+@pytest.mark.parametrize(
+    "draw", [random_convolution, partial(random_convolution, ranks=(3, 4)), random_pooling]
+)
 def test_any_geometry_and_layout_gives_the_same_values(draw, seed):
     fn, *args = draw(np.random.default_rng(seed))
     plain = gradient(fn, len(args))
@@ -188,7 +190,7 @@ def test_nan_and_infinity_are_pooled_as_lax_pools_them():
 def test_what_has_no_kernel_runs_unchanged():
     def fn(volume, integers):
         return (
-            lax.conv(volume, volume[:, :, :2, :2, :2], (1, 1, 1), "VALID"),
+            lax.conv(volume[..., None], volume[:, :, :2, :2, :2, None], (1, 1, 1, 1), "VALID"),
             lax.reduce_window(integers, np.int32(0), lax.add, (2,), (1,), "SAME"),
             lax.reduce_window(volume, -np.inf, lax.max, (1, 1, 2, 2, 2), (1,) * 5, "VALID"),
         )

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.pallas.triton import store
 
 from fnn_kernels.blocks.loops import Ref
 from fnn_kernels.blocks.precision import wide
+from fnn_kernels.compiler.hints import beside_strides
 from fnn_kernels.pointwise.activations import ACTIVATIONS
 
 
@@ -67,8 +69,13 @@ class Target(NamedTuple):
     def ref(self) -> Ref:
         return self.result_refs[0]
 
-    def write(self, pixels: Sequence[Sequence[Any]], channels: Any, sums: Array) -> None:
-        """Finishes and stores ``sums[i]`` at ``(*pixels[i], channels)``, in order."""
+    def write(
+        self, pixels: Sequence[Sequence[Any]], channels: Any, sums: Array, mask: Array | None = None
+    ) -> None:
+        """Finishes and stores ``sums[i]`` at ``(*pixels[i], channels)``, in order.
+
+        A ``mask`` picks some of the channels.
+        """
         bias = None if self.bias_ref is None else self.bias_ref[channels]
         residual = None
         if self.residual_ref is not None:
@@ -76,4 +83,7 @@ class Target(NamedTuple):
         results = finished(self.activation, len(self.result_refs) > 1, sums, bias, residual)
         for ref, values in zip(self.result_refs, results, strict=True):
             for pixel, value in zip(pixels, jnp.unstack(values.astype(ref.dtype)), strict=True):
-                ref[*pixel, channels] = value
+                if mask is None:
+                    ref[*pixel, channels] = value
+                else:
+                    store(ref.at[beside_strides((*pixel, channels))], value, mask=mask)

@@ -28,9 +28,8 @@ def _direct_cycles(windows: Windows, batch: int, channels: Channels) -> float:
     """On one core that starts two vector multiply-adds a cycle."""
     vectors, terms = cdiv(channels.width, current_cpu().lanes), windows.taps * channels.depth
     rows = batch * math.prod(windows.output_size) * channels.panels
-    return (
-        rows * vectors * (terms / channels.format.group + 6) / 2 * (1.3 if vectors == 1 else 1.05)
-    )
+    words = terms / channels.format.group
+    return rows * vectors * (words + 6) / 2 * (1.3 if vectors == 1 else 1.05)
 
 
 def _scatter_cycles(plan: scatter.Plan, batch: int) -> float:
@@ -48,11 +47,9 @@ def _overlap(windows: Windows) -> float:
 def _narrowed(channels: Channels, conv: Convolution, taps: float, can_pair: bool) -> Channels:
     """``channels`` in bfloat16, where that is allowed and repays converting the input."""
     gains = can_pair and channels.cover.total * taps >= _NARROW_PRODUCTS
-    return (
-        channels._replace(format=BFLOAT16)
-        if gains and format_for(conv.precision) == BFLOAT16
-        else channels
-    )
+    if gains and format_for(conv.precision) == BFLOAT16:
+        return channels._replace(format=BFLOAT16)
+    return channels
 
 
 def _pairs_channels(channels: Channels) -> bool:
@@ -114,13 +111,10 @@ def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[
     if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
         return _pointwise(x, kernel, ending, conv, False)
     channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
-    plain = _narrowed(
-        channels, conv, _overlap(windows), _pairs_channels(channels) and conv.groups == 1
-    )
-    formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, len(x), plain)
-    if plan := plans.plan_forward(
-        windows, len(x), channels, formats, transposed=False, beat=cycles
-    ):
+    pairs, batch = _pairs_channels(channels) and conv.groups == 1, len(x)
+    plain = _narrowed(channels, conv, _overlap(windows), pairs)
+    formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, batch, plain)
+    if plan := plans.plan_forward(windows, batch, channels, formats, transposed=False, beat=cycles):
         return forward.convolve(x, pack_kernel(kernel, channels), ending, plan)
     return direct.convolve(x, pack_kernel(kernel, plain), ending, windows, plain)
 

@@ -192,7 +192,7 @@ class Watch(NamedTuple):
         return run
 
     def each_marked(self, shape: Sequence[Index], width: int, visit: Callable[..., None]) -> None:
-        """Visits each marked ``(row, column, vector)`` of a tile with so many of each."""
+        """Calls ``visit(row, column, vector, marked lanes)`` over a tile of this ``shape``."""
         (rows, columns, vectors), lanes = shape, pl.ds(0, width)
 
         def union(bits: Array) -> Array:
@@ -209,11 +209,13 @@ class Watch(NamedTuple):
 
             @loop(vectors)
             def _(vector: Index) -> None:
-                marks = union(self.marks_ref[column, vector, lanes]) | drowned
+                marks = self.marks_ref[column, vector, lanes] | drowned
+                either = union(marks)
 
-                @loop(jnp.where(marks == 0, 0, rows))
+                @loop(jnp.where(either == 0, 0, rows))
                 def _(row: Index) -> None:
-                    pl.when(marks >> row & 1 == 1)(lambda: visit(row, column, vector))
+                    mend = functools.partial(visit, row, column, vector, marks >> row & 1 == 1)
+                    pl.when(either >> row & 1 == 1)(mend)
 
 
 def _as_bits(flags: Sequence[Array]) -> Array:

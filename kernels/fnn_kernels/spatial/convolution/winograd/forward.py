@@ -232,12 +232,13 @@ class _Step:
         self.watch.start()
         transform(matrices, vectors.total, vectors.width, load, store, self.stage_ref, columns)
 
-        def mend(i: Index, j: Index, vector: Index) -> None:
+        def mend(i: Index, j: Index, vector: Index, marked: Array) -> None:
             pixel, (panel, lanes) = (down.position(i), across.position(j)), vectors.place(vector)
             image_ref = self.x_ref.at[tile.image, :, :, pl.ds(self.channel, plan.channels.depth)]
             weights_ref = self.packed_ref.at[panel, :, :, lanes]
             sums = exactness.plain_sum(plan.algorithms, pixel, image_ref, weights_ref)
             part = pl.ds(vectors.channel(vector), vectors.width)
-            self.target.write([(tile.image, *pixel)], part, sums[None])
+            # Only the marked lanes, for another step may write the others with other rounding.
+            self.target.write([(tile.image, *pixel)], part, sums[None], marked)
 
         self.watch.each_marked((height, columns, vectors.total), vectors.width, mend)

@@ -155,6 +155,9 @@ def plan_forward(
     if job is None or job.forward_cycles() * _MARGIN >= beat:
         return None
     cpu, panels, caches = current_cpu(), channels.cover.blocks, job.kernel_caches
+    # With int16, a sweep's channels decide together what to recompute, so cores must not cut one.
+    most_swept = _SWEEP_CHANNELS / channels.width
+    together = even_size(panels, most_swept) if job.format.is_integer else 1
     many = job.tiles > _MANY_TILES
     worth = _FAR if many else _NEAR if job.tiles > _MANY_TILES / 4 else 1
     in_advance = weights_are_frozen() or caches < worth
@@ -166,7 +169,9 @@ def plan_forward(
     # Wide vectors use up a kernel that has left the second level faster than it can be read.
     few = 2 * height * (max(cpu.lanes // 8, 1) if caches > 0.5 else 1)
     most = few if in_advance and caches < _NEAR else min(_MANY_TILES, max(fitting, 4 * height))
-    tiles = Cover.of(job.tiles, min(most, job.tiles / cdiv(cpu.cores, panels)), height)
+    tiles = Cover.of(
+        job.tiles, min(most, job.tiles / cdiv(cpu.cores, cdiv(panels, together))), height
+    )
 
     # Cutting the panels repeats the input's transform, so do it only to even out the cores' work.
     steps, cores = (
@@ -174,8 +179,8 @@ def plan_forward(
         min(steps_for(2 * job.forward_cycles()), cpu.cores),
     )
     cuts = 1 if steps >= 4 * cores else cores // math.gcd(steps, cores)
-    block = Cover(panels, cdiv(panels, cuts))
-    sweep = even_size(block.size, _SWEEP_CHANNELS / channels.width)
+    block = Cover(panels, min(round_up(cdiv(panels, cuts), together), panels))
+    sweep = together if job.format.is_integer else even_size(block.size, most_swept)
     chunk = Cover.of(channels.depth, _REGISTER_SUM, 2 if job.format.is_integer else cpu.lanes)
     return blocking.Plan(
         job.algorithms, channels, tiles, height, chunk, block, sweep, in_advance, job.format
