@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.spatial import unfolding
 from fnn_kernels.spatial.geometry import Axis
-from jax import Array
+from jax import Array, lax
 
 from functional_nn.ops.core._differentiable import differentiable
 from functional_nn.ops.pointwise._arithmetic import add
@@ -21,7 +21,7 @@ def convolve_volumes(
     batch, plain = x.shape[0], options._replace(activation=None)
     # Groups would interleave the taps' channels, so there each tap is a convolution of its own.
     if options.conv.groups == 1:
-        kernels = [jnp.moveaxis(kernel, 0, 2).reshape(*kernel.shape[1:3], -1, kernel.shape[4])]
+        kernels = [lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)]
     else:
         kernels = list(kernel)
 

@@ -6,6 +6,7 @@ the two sides exchanged, and one kernel serves both.
 
 import functools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -19,24 +20,26 @@ from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, fold, loop, steps_
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.dispatch import Operation
+from fnn_kernels.spatial.long_sums import blocked_sum
 
 Method = Literal["nearest", "linear"]
 
 _HELD_VECTORS = 8
+_BLOCK_TAPS = 64  # Added one after another.
 _LINE_FLOATS = 4096  # A blended row then stays in the first-level cache.
 
 
 class Taps(NamedTuple):
-    """Result ``i`` weighs ``count[i]`` sources, from ``first[i]`` on, by ``weights[i]``."""
+    """Result ``i`` weighs ``counts[i]`` sources, from ``first[i]`` on, by ``weights[i]``."""
 
     first: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
     weights: np.ndarray
 
     def sources(self, unused: int) -> np.ndarray:
         """``[results, taps]``. Spare taps read ``unused``: a zero weight would let a NaN in."""
         taps = np.arange(self.weights.shape[1], dtype=np.int32)
-        return np.where(taps < self.count[:, None], self.first[:, None] + taps, np.int32(unused))
+        return np.where(taps < self.counts[:, None], self.first[:, None] + taps, np.int32(unused))
 
 
 class Scaling(NamedTuple):
@@ -103,7 +106,7 @@ def _by_kernel(x: Array, *, axes: tuple[Scaling, Scaling]) -> Array:
     # The sources that each block of columns reads, and where its taps lie among them.
     members = block.starts()[:, None] + np.arange(block.size)
     lefts = across.first[members].min(1)
-    span = max(int(((across.first + across.count)[members].max(1) - lefts).max()), 1)
+    span = max(int(((across.first + across.counts)[members].max(1) - lefts).max()), 1)
     lefts = np.minimum(lefts, width - span)
     sources = across.sources(-1)[members]
     places = np.where(sources < 0, span, sources - lefts[:, None, None])
@@ -117,12 +120,21 @@ def _by_kernel(x: Array, *, axes: tuple[Scaling, Scaling]) -> Array:
         scratch_shapes=[((span + 1) * channels,)],
     )(
         x.reshape(batch, height, width * channels),
-        np.stack([down.first, down.count], 1),
+        np.stack([down.first, down.counts], 1),
         down.weights.astype(np.float32),
         (lefts * channels).astype(np.int32),
         (places * channels).astype(np.int32),
         across.weights[members].astype(np.float32),
     )
+
+
+def _sum(term: Callable[[Index], Array], count: Index, most: int, width: int) -> Array:
+    zeros = jnp.zeros(width)
+
+    def part(first: Index, length: Index) -> Array:
+        return fold(length, lambda i, total: total + term(first + i), zeros, unroll=4)
+
+    return blocked_sum(count, most, _BLOCK_TAPS, part, zeros)
 
 
 def _resize_kernel(
@@ -139,7 +151,7 @@ def _resize_kernel(
 ) -> None:
     """Blends source rows into a line, which ends with a pixel of zeros, and then along the line."""
     step, part, lanes = pl.program_id(0), pl.program_id(1), current_cpu().lanes
-    channels, left = y_ref.shape[3], lefts_ref[part]
+    channels, left, taps = y_ref.shape[3], lefts_ref[part], places_ref.shape[2]
     pieces = Cover.of(line_ref.shape[0] - channels, _HELD_VECTORS * lanes, lanes)
     strips = Cover.of(channels, _HELD_VECTORS * lanes, lanes)
 
@@ -155,21 +167,21 @@ def _resize_kernel(
         @loop(pieces.blocks)
         def _(piece: Index) -> None:
             place = pl.ds(left + pieces.start(piece), pieces.size)
-            line_ref[pieces.part(piece)] = fold(
-                count,
-                lambda i, total: total + wide(x_ref[image, top + i, place]) * down_ref[row, i],
-                jnp.zeros(pieces.size),
-            )
+
+            def term(i: Index) -> Array:
+                return wide(x_ref[image, top + i, place]) * down_ref[row, i]
+
+            line_ref[pieces.part(piece)] = _sum(term, count, down_ref.shape[1], pieces.size)
 
         @loop(block.size)
         def _(column: Index) -> None:
             @loop(strips.blocks)
             def _(strip: Index) -> None:
-                def add(tap: Index, total: Array) -> Array:
+                def term(tap: Index) -> Array:
                     place = pl.ds(places_ref[part, column, tap] + strips.start(strip), strips.size)
-                    return total + line_ref[place] * across_ref[part, column, tap]
+                    return line_ref[place] * across_ref[part, column, tap]
 
-                total = fold(places_ref.shape[2], add, jnp.zeros(strips.size), unroll=4)
+                total = _sum(term, taps, taps, strips.size)
                 pixel = image, row, block.start(part) + column
                 y_ref[*pixel, strips.part(strip)] = total.astype(y_ref.dtype)
 

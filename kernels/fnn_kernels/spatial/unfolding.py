@@ -5,6 +5,7 @@ channels]``. With ``folds`` it goes back, which is the gradient.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,7 @@ def _unfolding_kernel(block: Cover, folds: bool, x_ref: Ref, planes_ref: Ref, y_
 
         @loop(parts.blocks)
         def _(part: Index) -> None:
-            def channels(tap: int) -> pl.Slice:
+            def channels(tap: int) -> Any:
                 return pl.ds(tap * parts.total + parts.start(part), parts.size)
 
             values = [

@@ -38,7 +38,9 @@ def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
 def convolve(
     x: Array,
     kernel: Array,
-    *added: Array | None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
     conv: Convolution,
     transposed: bool = False,
     **options: Any,
@@ -49,7 +51,7 @@ def convolve(
         (sums,) = pullback(x)
     else:
         sums = _linear(x, kernel, conv)
-    return Ending(*added, **options).apply(sums)
+    return Ending(bias, residual, **options).apply(sums)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:

@@ -96,12 +96,15 @@ def _pointwise(
 def convolve(
     x: Array,
     kernel: Array,
-    *added: Array | None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
     conv: Convolution,
     transposed: bool = False,
     **options: Any,
 ) -> list[Array]:
-    return (_input_gradient if transposed else _output)(x, kernel, Ending(*added, **options), conv)
+    ending = Ending(bias, residual, **options)
+    return (_input_gradient if transposed else _output)(x, kernel, ending, conv)
 
 
 def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:

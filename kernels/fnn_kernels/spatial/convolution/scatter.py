@@ -126,7 +126,7 @@ def _scatter_kernel(
     plan: Plan, ending: Ending, dy_ref: Ref, packed_ref: Ref, offsets_ref: Ref, *refs: Ref
 ) -> None:
     target, scratch = ending.bind(refs)
-    patch_ref, table_ref, _ = scratch
+    patch_ref, table_ref = scratch[:2]
     windows, channels, block, boxes = plan.windows, plan.channels, plan.block, plan.boxes
     owner = pl.program_id(0)
     group, within = unravel(owner, (channels.groups, block.blocks))

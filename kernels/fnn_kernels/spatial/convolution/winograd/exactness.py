@@ -62,17 +62,17 @@ def channel_sizes(packed: Array, chunk: Cover, narrow: bool) -> Array:
 def _sizes_kernel(
     block: Cover, chunk: Cover, narrow: bool, packed_ref: Ref, sizes_ref: Ref
 ) -> None:
-    _, taps, _, width = packed_ref.shape
+    taps, width = packed_ref.shape[1], packed_ref.shape[3]
     zeros = jnp.zeros(width)
 
     @loop(block.size)
     def _(i: Index) -> None:
         panel = block.start(pl.program_id(0)) + i
 
-        def add_chunk(index: Index, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def add_chunk(index: Index, state: Any) -> Any:
             tap, part = unravel(index, (taps, chunk.blocks))
 
-            def add(k: Index, inner: tuple[Array, ...]) -> tuple[Array, ...]:
+            def add(k: Index, inner: Any) -> Any:
                 (low, high, total), new = inner, packed_ref[panel, tap, chunk.start(part) + k]
                 return jnp.where(low < new, low, new), jnp.where(high > new, high, new), total + new
 
@@ -157,7 +157,7 @@ class Watch(NamedTuple):
         nonzero = jnp.unstack(lax.reduce_or(self.nonzero_ref[...], (1,)))
         for row, reads in enumerate(self.algorithms[0].windows_read):
             reached = (nonzero[i] for i in np.flatnonzero(reads))
-            self.occupied_ref[slot, row] = functools.reduce(lax.bitwise_or, reached, np.int32(0))
+            self.occupied_ref[slot, row] = functools.reduce(lax.bitwise_or, reached, jnp.int32(0))
 
     def start(self) -> None:
         """Begins a tile's results."""

@@ -6,6 +6,7 @@ typical value 12 bits. Value ``k`` of a line shares its word with value ``k + le
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,7 +61,7 @@ def pack_columns(source_ref: Ref, words_ref: Ref, length: int, lines: int, blank
     def _(strip: Index) -> None:
         zeros = jnp.zeros(strips.size)
 
-        def at(row: Index) -> pl.Slice:
+        def at(row: Index) -> Any:
             return pl.ds(row * lines + strips.start(strip), strips.size)
 
         @loop(blank[1])
