@@ -107,6 +107,16 @@ def test_a_product_with_ragged_blocks_and_scratch(dtype, tolerance):
     assert parallel_steps(matmul, a, b) == [3, 2]
 
 
+def test_a_product_of_padded_blocks_keeps_its_nans():
+    def kernel(a_ref, b_ref, c_ref):
+        b = triton.load(b_ref.at[:, pl.ds(0, 32)], mask=jnp.arange(32)[None] < 20, other=0.0)
+        c_ref[...] = a_ref[...] @ b
+
+    a = floats(9, 17)
+    a[4, 3] = np.inf
+    assert_matches_interpreter(pl.pallas_call(kernel, like(9, 32)), a, floats(17, 20))
+
+
 def test_an_axis_that_revisits_a_block_runs_in_order():
     def kernel(x_ref, y_ref):
         y_ref[...] = jnp.where(pl.program_id(0) == 0, 0, y_ref[...]) / 2 + x_ref[...]

@@ -202,17 +202,21 @@ class _Loops:
         window = Window(frame, self.axes, shape)
         for memory, address in self.ahead:
             window.prefetch(memory, address)
-        tests = {x: test for x in self.conditions if (test := window.holds(x)) is not None}
+        tests = {x: pair for x in self.conditions if (pair := window.tests(x))}
         if not tests:
             return self._body(window)
-        blocks, join = (
-            [b.append_basic_block() for _ in range(2)],
-            Join(frame, [shape] * len(self.folds)),
-        )
-        b.cbranch(functools.reduce(b.and_, tests.values()), *blocks)
-        for block, assumed in zip(blocks, (tests, ()), strict=True):
-            b.position_at_end(block)
+        holds, is_past = zip(*tests.values(), strict=True)
+        versions = [(functools.reduce(b.and_, holds), dict.fromkeys(tests, True))]
+        if len(tests) == 1:  # As when a row is padded to a power of two.
+            versions.append((is_past[0], dict.fromkeys(tests, False)))
+        join = Join(frame, [shape] * len(self.folds))
+        for test, assumed in versions:
+            taken, otherwise = b.append_basic_block(), b.append_basic_block()
+            b.cbranch(test, taken, otherwise)
+            b.position_at_end(taken)
             join.jump(self._body(Window(frame, self.axes, shape, assumed)))
+            b.position_at_end(otherwise)
+        join.jump(self._body(window))
         return join.enter()
 
     def _body(self, window: Window) -> list[Tile]:

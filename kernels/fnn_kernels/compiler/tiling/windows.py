@@ -1,7 +1,7 @@
 """Computes formulas for one register tile of a loop nest."""
 
 import types
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -66,7 +66,7 @@ class Window:
     A formula's tile has size 1 along an axis that it does not depend on.
 
     Attributes:
-        assumed: Conditions that hold throughout the tile.
+        assumed: The conditions that are known to hold, or to fail, throughout the tile.
     """
 
     def __init__(
@@ -74,9 +74,9 @@ class Window:
         frame: Frame,
         axes: Sequence[Any] = (None, None),
         shape: Shape = (1, 1),
-        assumed: Collection[Node] = (),
+        assumed: Mapping[Node, bool] | None = None,
     ) -> None:
-        self.frame, self.axes, self.shape, self.assumed = frame, axes, shape, assumed
+        self.frame, self.axes, self.shape, self.assumed = frame, axes, shape, assumed or {}
         self._tiles: dict[Node, Tile] = {}
 
     def value(self, root: Node) -> Tile:
@@ -94,7 +94,7 @@ class Window:
 
     def _compute(self, node: Node) -> Tile:
         if node in self.assumed:
-            return _single(I1(1))
+            return _single(I1(self.assumed[node]))
         if node.op == "constant":
             return constant(np.full((1, 1), node.value))
         if node.op == "load":
@@ -154,21 +154,26 @@ class Window:
             lambda v: b.icmp_unsigned("<=", b.sub(v, v.type(low)), v.type(high - low)), x
         )
 
-    def holds(self, condition: Node) -> Value | None:
-        """Whether a condition holds throughout the tile, if its corners can tell."""
+    def tests(self, condition: Node) -> tuple[Value, Value] | None:
+        """Whether a condition holds throughout the tile, and whether it is past its upper bound.
+
+        ``None`` if the tile's corners cannot tell.
+        """
         if condition.op != "within":
             return None
         b, (corner, steps, rest) = self.frame.builder, self.linear(condition.args[0])
         if rest:
             return None
         reach = [step * (size - 1) for step, size in zip(steps, self.shape, strict=True)]
-        low = condition.params[0] - sum(min(each, 0) for each in reach)
-        high = condition.params[1] - sum(max(each, 0) for each in reach)
-        return b.and_(b.icmp_signed(">=", corner, I64(low)), b.icmp_signed("<=", corner, I64(high)))
+        (low, high), back = condition.params, sum(min(each, 0) for each in reach)
+        starts = b.icmp_signed(">=", corner, I64(low - back))
+        ends = b.icmp_signed("<=", corner, I64(high - sum(reach) + back))
+        is_past = I1(0) if condition.args[0].wraps else b.icmp_signed(">", corner, I64(high - back))
+        return b.and_(starts, ends), is_past
 
     def _mask(self, conditions: Iterable[Node]) -> Tile | None:
         mask = None
-        for tile in (self.value(x) for x in conditions if x not in self.assumed):
+        for tile in (self.value(x) for x in conditions if not self.assumed.get(x)):
             mask = tile if mask is None else self._each(self.frame.builder.and_, mask, tile)
         return mask
 

@@ -1,5 +1,5 @@
 """The planner's rules. Importing a module registers its rules."""
 
-from fnn_kernels.compiler.tiling.rules import arrays, composites, control, refs, sums
+from fnn_kernels.compiler.tiling.rules import arrays, composites, control, products, refs, sums
 
-__all__ = ["arrays", "composites", "control", "refs", "sums"]
+__all__ = ["arrays", "composites", "control", "products", "refs", "sums"]
