@@ -7,151 +7,57 @@ weights that it becomes, so that transposes and reshapes do not matter.
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from functional_nn.ops import dot_product_attention
 from functional_nn.rewrite import _jaxprs as jaxprs
-from functional_nn.rewrite._graph import Graph, is_view
+from functional_nn.rewrite._graph import Equation
 from functional_nn.rewrite._products import precision_of
-
-Labels = tuple[Hashable, ...]  # One for each axis, and None for an axis of size 1.
+from functional_nn.rewrite._search import (
+    Labels,
+    NoMatchError,
+    Placed,
+    Search,
+    are_floats,
+    placed,
+    require,
+)
 
 _LEAST_WEIGHTS = 4096
+_JAXS_RULE = f"_softmax_jvp at {os.path.dirname(jax.__file__)}"
 _HIDDEN = -1e9  # A score this low has no weight beside any ordinary one.
 
 
-class _Placed(NamedTuple):
-    atom: Any
-    labels: Labels
-
-
-def _placed(atom: Any, labels: Sequence[Hashable]) -> _Placed:
-    sizes = zip(atom.aval.shape, labels, strict=False)  # A scalar has no axes.
-    return _Placed(atom, tuple(None if size == 1 else label for size, label in sizes))
-
-
-class _NoMatchError(Exception):
-    pass
-
-
-def _require(condition: Any) -> Any:
-    if not condition:
-        raise _NoMatchError
-    return condition
-
-
-class _Search(Graph):
-    def bare(self, x: _Placed, *also: str) -> _Placed:
-        """``x`` before any transposes, broadcasts, changes of precision and primitives ``also``."""
-        while equation := self.maker(x.atom):
-            name, parameters = equation.primitive.name, equation.params
-            operand = equation.invars[0] if equation.invars else x.atom
-            named = [label for label in x.labels if label is not None]
-            if name == "transpose":
-                labels = [x.labels[i] for i in np.argsort(parameters["permutation"])]
-            elif name == "broadcast_in_dim":
-                labels = [x.labels[i] for i in parameters["broadcast_dimensions"]]
-            elif is_view(equation) and _wide_axes(operand) == _wide_axes(x.atom):
-                labels = [None if size == 1 else named.pop(0) for size in operand.aval.shape]
-            elif name in also or (name == "convert_element_type" and _are_floats(operand, x.atom)):
-                labels = list(x.labels)
-            else:
-                break
-            x = _placed(operand, labels)
-        return x
-
-    def operands(self, x: _Placed, *names: str) -> list[_Placed]:
-        """The bare operands of the elementwise equation that makes ``x``, if it has such a name."""
-        equation = self.maker(x.atom, *names)
-        return [self.bare(_placed(atom, x.labels)) for atom in equation.invars] if equation else []
-
-    def reduced(self, x: _Placed, name: str, label: Hashable) -> _Placed:
-        """What ``x`` reduces over the axis ``label``."""
-        equation = _require(self.maker(x.atom, name))
-        _require(len(equation.params["axes"]) == 1)
-        axis = equation.params["axes"][0]
-        return self.bare(_placed(equation.invars[0], (*x.labels[:axis], label, *x.labels[axis:])))
-
-    def constant(self, atom: Any) -> np.ndarray | None:
-        """The value of ``atom``, if it depends on no argument."""
-        if (number := self.literal(atom)) is not None:
-            return number
-        equations = jaxprs.prune(self.equations, [atom])
-        if jaxprs.free_variables(equations, [atom]):
-            return None
-        key = jaxprs.equations_signature(equations, [], [atom])
-        if key not in self.constants:
-            with jax.core.eval_context():
-                compute = jax.jit(lambda: jaxprs.run_equations(equations, {}, [atom]))
-                self.constants[key] = np.asarray(compute()[0])
-        return self.constants[key]
-
-    def number(self, x: _Placed) -> float | None:
-        value = self.constant(x.atom) if x.atom.aval.size == 1 else None
-        return None if value is None else float(value.reshape(()))
-
-    def unscaled(self, x: _Placed) -> tuple[_Placed, float]:
-        """``x`` as an array and a constant factor."""
-        is_quotient = self.maker(x.atom, "div")
-        pair = self.operands(x, "mul", "div")
-        for array, factor in [pair, pair[::-1]][: 1 if is_quotient else 2] if pair else []:
-            if (number := self.number(factor)) and 0 < number < math.inf:
-                inner, scale = self.unscaled(array)
-                return inner, scale / number if is_quotient else scale * number
-        return x, 1.0
-
-    def conditions(self, mask: _Placed) -> list[_Placed]:
-        """The masks that ``mask`` is the conjunction of. Flax passes them on as 0 and 1."""
-        if pair := self.operands(mask, "and"):
-            return [each for operand in pair for each in self.conditions(operand)]
-        pair = self.operands(mask, "ne")
-        flags = (
-            pair and self.number(pair[1]) == 0 and self.operands(pair[0], "convert_element_type")
-        )
-        return self.conditions(flags[0]) if flags and flags[0].atom.aval.dtype == bool else [mask]
-
-    def __init__(self, closed: ClosedJaxpr) -> None:
-        super().__init__(closed)
-        self.constants: dict[Hashable, np.ndarray] = {}
-
-
-def _wide_axes(atom: Any) -> list[int]:
-    return [size for size in atom.aval.shape if size != 1]
-
-
-def _are_floats(*atoms: Any) -> bool:
-    return all(atom.aval.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for atom in atoms)
-
-
-def _free_axes(product: JaxprEqn, side: int) -> list[int]:
+def _free_axes(product: Equation, side: int) -> list[int]:
     summed, batch = (pair[side] for pair in product.params["dimension_numbers"])
     return [i for i in range(product.invars[side].aval.ndim) if i not in (*summed, *batch)]
 
 
-def _factor(product: JaxprEqn, side: int, batch: Labels, free: Labels, summed: Hashable) -> _Placed:
+def _factor(product: Equation, side: int, batch: Labels, free: Labels, summed: Hashable) -> Placed:
     """One operand of a product, given the labels of its three kinds of axis."""
     summed_axes, batch_axes = (pair[side] for pair in product.params["dimension_numbers"])
-    _require(len(summed_axes) == 1)
+    require(len(summed_axes) == 1)
     axes = *batch_axes, *_free_axes(product, side), *summed_axes
     labels = dict(zip(axes, (*batch, *free, summed), strict=True))
-    return _placed(product.invars[side], [labels[axis] for axis in sorted(labels)])
+    return placed(product.invars[side], [labels[axis] for axis in sorted(labels)])
 
 
 @dataclasses.dataclass
 class _Attention:
     """One attention, whose operands' labels are grouped into the axes that our operator has."""
 
-    query: _Placed
-    key: _Placed
-    value: _Placed
-    result: _Placed
+    query: Placed
+    key: Placed
+    value: Placed
+    result: Placed
     sizes: dict[Hashable, int]
     batch: list[Hashable]
     time: list[Hashable]
@@ -159,8 +65,8 @@ class _Attention:
     group: list[Hashable]
     scale: float
     precision: str
-    bias: _Placed | None = None
-    masks: list[_Placed] = dataclasses.field(default_factory=list)
+    bias: Placed | None = None
+    masks: list[Placed] = dataclasses.field(default_factory=list)
     causal: bool = False
     hidden_score: float = -math.inf
 
@@ -175,11 +81,11 @@ class _Attention:
         x = jnp.broadcast_to(x, [size for sizes in full for size in sizes])
         return x.reshape([math.prod(sizes) for sizes in full])
 
-    def operands(self) -> list[_Placed]:
+    def operands(self) -> list[Placed]:
         return [self.query, self.key, self.value, *self.masks, *filter(None, [self.bias])]
 
     def compute(self, values: dict[Any, Any]) -> list[Array]:
-        def read(x: _Placed, *groups: Sequence[Hashable]) -> Array:
+        def read(x: Placed, *groups: Sequence[Hashable]) -> Array:
             return self.arranged(jaxprs.read(values, [x.atom])[0], x.labels, *groups)
 
         heads = [*self.heads, *self.group]
@@ -219,58 +125,67 @@ class _Attention:
         return y + share.swapaxes(1, 2)[..., None].astype(mean.dtype) * mean
 
 
-def _softmax_input(search: _Search, weights: _Placed) -> _Placed:
-    numerator, total = _require(search.operands(search.bare(weights), "div"))
-    _require(search.reduced(total, "reduce_sum", "key") == numerator)
-    (shifted,) = _require(search.operands(numerator, "exp"))
-    scores, peak = _require(search.operands(shifted, "sub"))
+def _softmax_input(search: Search, weights: Placed) -> Placed:
+    weights = search.bare(weights)
+    if call := search.maker(weights.atom, "custom_jvp_call"):
+        # JAX's own softmax may have a rule. One of the user's could say anything.
+        require(call.params["jvp_jaxpr_fun"].debug_info.func_src_info.startswith(_JAXS_RULE))
+        body = jaxprs.retraced(jaxprs.body(call), jaxprs.inlining())
+        scores = _softmax_input(Search(body), Placed(body.jaxpr.outvars[0], weights.labels))
+        outer = dict(zip(body.jaxpr.invars, call.invars, strict=True))
+        return search.bare(Placed(require(outer.get(scores.atom)), scores.labels))
+    numerator, total = require(search.operands(weights, "div"))
+    require(search.reduced(total, "reduce_sum", "key") == numerator)
+    (shifted,) = require(search.operands(numerator, "exp"))
+    scores, peak = require(search.operands(shifted, "sub"))
     peak = search.bare(peak, "stop_gradient")
     if pair := search.operands(peak, "max"):
-        _require(search.number(pair[0]) == -math.inf)
+        require(search.number(pair[0]) == -math.inf)
         peak = pair[1]
-    _require(search.reduced(peak, "reduce_max", "key") == scores)
+    require(search.reduced(peak, "reduce_max", "key") == scores)
     return scores
 
 
-def _match(search: _Search, second: JaxprEqn, side: int, narrow: bool) -> _Attention:
+def _match(search: Search, second: Equation, side: int, narrow: bool) -> _Attention:
     """The attention that ends in the product ``second``, whose operand ``side`` is the weights."""
     shape, shared = second.invars[side].aval.shape, len(second.params["dimension_numbers"][1][0])
-    _require(all(isinstance(n, int) for n in shape) and math.prod(shape) >= _LEAST_WEIGHTS)
+    require(all(isinstance(n, int) for n in shape) and math.prod(shape) >= _LEAST_WEIGHTS)
     batch, free = tuple(range(shared)), tuple(range(shared, len(shape) - 1))
     weights = _factor(second, side, batch, free, "key")
-    _require(len(_free_axes(second, 1 - side)) == 1)
+    require(len(_free_axes(second, 1 - side)) == 1)
     value = _factor(second, 1 - side, batch, ("value",), "key")
-    result = _placed(second.outvars[0], batch + (("value", *free) if side else (*free, "value")))
+    result = placed(second.outvars[0], batch + (("value", *free) if side else (*free, "value")))
 
-    scores, masks, hidden_score, bias = _softmax_input(search, weights), [], -math.inf, None
+    scores, hidden_score, bias = _softmax_input(search, weights), -math.inf, None
+    masks: list[Placed] = []
     while choice := search.operands(scores, "select_n"):
-        _require(len(choice) == 3 and choice[0].atom.aval.dtype == bool)
-        fill = search.number(choice[1])
-        _require(fill is not None and fill <= _HIDDEN and (not masks or fill == hidden_score))
+        require(len(choice) == 3 and choice[0].atom.aval.dtype == bool)
+        fill = require(search.number(choice[1]))
+        require(fill <= _HIDDEN and (not masks or fill == hidden_score))
         scores, masks, hidden_score = choice[2], masks + search.conditions(choice[0]), fill
     if terms := search.operands(scores, "add"):
         is_first = search.maker(search.unscaled(terms[0])[0].atom, "dot_general")
         scores, bias = terms if is_first else terms[::-1]
     scores, scale = search.unscaled(scores)
 
-    first = _require(search.maker(scores.atom, "dot_general"))
+    first = require(search.maker(scores.atom, "dot_general"))
     count = len(first.params["dimension_numbers"][1][0])
     cut = count + len(_free_axes(first, 0))
     sides = scores.labels[count:cut], scores.labels[cut:]
     pair = [_factor(first, i, scores.labels[:count], sides[i], "depth") for i in (0, 1)]
     query, key = pair if "key" in sides[1] else pair[::-1]
-    _require({*key.labels, None} - {"depth"} == {*value.labels, None} - {"value"})
-    _require({*query.labels, None} - {"depth"} == {*weights.labels, None} - {"key"})
-    _require("depth" in key.labels and {"key", "value"} <= {*value.labels})
+    require({*key.labels, None} - {"depth"} == {*value.labels, None} - {"value"})
+    require({*query.labels, None} - {"depth"} == {*weights.labels, None} - {"key"})
+    require("depth" in key.labels and {"key", "value"} <= {*value.labels})
     precisions = {precision_of(product, narrow) for product in (first, second)}
-    _require(None not in precisions and _are_floats(*first.invars, *second.invars))
+    require(None not in precisions and are_floats(*first.invars, *second.invars))
 
     sizes = {
         label: size
         for x in (query, value, weights)
         for label, size in zip(x.labels, x.atom.aval.shape, strict=True)
     }
-    _require(all(isinstance(size, int) and size for size in sizes.values()))
+    require(all(isinstance(size, int) and size for size in sizes.values()))
     inner, factor = search.unscaled(search.bare(query))
     if {*inner.labels, None} == {*query.labels, None}:
         query, scale = inner, scale * factor
@@ -297,7 +212,7 @@ def _match(search: _Search, second: JaxprEqn, side: int, narrow: bool) -> _Atten
     # If anything else reads the scores or the weights, they must be computed anyway.
     shortcut = second.replace(invars=[x.atom for x in found.operands()])
     others = [shortcut if equation is second else equation for equation in search.equations]
-    _require(all(equation is not first for equation in jaxprs.prune(others, [*search.results])))
+    require(all(equation is not first for equation in jaxprs.prune(others, [*search.results])))
     return found
 
 
@@ -305,7 +220,7 @@ def _is_causal(mask: np.ndarray, labels: Labels, time: Sequence[Hashable]) -> bo
     if mask.ndim < 2 or not time or not {*time, "key"} <= {*labels}:
         return False
     mask = np.moveaxis(mask, (labels.index(time[0]), labels.index("key")), (-2, -1))
-    return bool((mask == np.tri(*mask.shape[-2:], dtype=bool)).all())
+    return bool((mask == np.tri(mask.shape[-2], mask.shape[-1])).all())
 
 
 def with_attention(program: ClosedJaxpr, narrow: bool) -> ClosedJaxpr:
@@ -313,7 +228,7 @@ def with_attention(program: ClosedJaxpr, narrow: bool) -> ClosedJaxpr:
     if not _has_softmax(jaxprs.opened(program)):
         return program
 
-    def in_loops(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def in_loops(equation: Equation, operands: list[Any]) -> Sequence[Any]:
         if equation.primitive.name in ("scan", "cond", jaxprs.REMAT):
             equation = jaxprs.with_bodies(equation, in_body)
         return jaxprs.bind(equation, operands)
@@ -325,11 +240,11 @@ def with_attention(program: ClosedJaxpr, narrow: bool) -> ClosedJaxpr:
         return body if changed.consts else changed.jaxpr
 
     flat = jaxprs.retraced(program, jaxprs.inlining(jaxprs.PLAIN_CALLS, in_loops))
-    search, found = _Search(flat), {}
+    search, found = Search(flat), {}
     for equation in search.equations:
         is_sharded = any(any(getattr(x.aval.sharding, "spec", ())) for x in equation.outvars)
         for side in (0, 1) if equation.primitive.name == "dot_general" and not is_sharded else ():
-            with contextlib.suppress(_NoMatchError):
+            with contextlib.suppress(NoMatchError):
                 found[id(equation)] = _match(search, equation, side, narrow).compute
     return jaxprs.substituted(flat, found)
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from fnn_kernels.compiler import MAX_ELEMENTS, fusible
-from jax.extend.core import JaxprEqn
 
-from functional_nn.rewrite._graph import REDUCTIONS, Graph, is_view
+from functional_nn.rewrite._graph import REDUCTIONS, Equation, Graph, is_view
 from functional_nn.rewrite._jaxprs import body, opened, variables
 
 # Runs of axes, from the slowest: each one's size, and whether a value varies along it.
@@ -60,7 +59,7 @@ class Link(NamedTuple):
         result: How the equation's result spreads over them.
     """
 
-    equation: JaxprEqn
+    equation: Equation
     size: int
     uses: list[Use]
     result: Pattern
@@ -77,9 +76,9 @@ class Link(NamedTuple):
         return self.equation.primitive.name in REDUCTIONS and not self.width
 
 
-def _is_elementwise(equation: JaxprEqn) -> bool:
+def _is_elementwise(equation: Equation) -> bool:
     if inner := body(equation):  # Such as ReLU, which keeps its rule until it is lowered.
-        steps = opened(inner).eqns
+        steps: list[Equation] = opened(inner).eqns
         return len(equation.outvars) == 1 and all(
             _is_elementwise(step)
             or (step.primitive.name == "broadcast_in_dim" and not step.invars[0].aval.shape)
@@ -129,13 +128,13 @@ class Chains:
             if not is_kept or link.equation.primitive.name in ("broadcast_in_dim", "iota"):
                 self.transient[variable] = bases
 
-    def is_transient(self, equation: JaxprEqn) -> bool:
+    def is_transient(self, equation: Equation) -> bool:
         """Whether the result is cheaper to work out again than to keep."""
         if is_view(equation) or self.graph.literal(equation.outvars[0]) is not None:
             return True
         return equation.outvars[0] in self.transient
 
-    def _link(self, equation: JaxprEqn) -> Link | None:
+    def _link(self, equation: Equation) -> Link | None:
         name, source = equation.primitive.name, self.graph.source
         if len(equation.outvars) != 1 or self._is_drawing(equation):
             return None
@@ -169,7 +168,7 @@ class Chains:
         result = pattern([(size, True), (width, False)])
         return Link(equation, size * width, list(map(use, equation.invars)), result)
 
-    def _reduction(self, equation: JaxprEqn) -> Link | None:
+    def _reduction(self, equation: Equation) -> Link | None:
         (x,), axes = equation.invars, equation.params["axes"]
         if not _is_large(x) or x.aval.dtype != jnp.float32:
             return None
@@ -178,7 +177,7 @@ class Chains:
         link = Link(equation, x.aval.size, [whole], result)
         return None if link.width and link.width < _LEAST_WIDTH else link
 
-    def _is_drawing(self, equation: JaxprEqn) -> bool:
+    def _is_drawing(self, equation: Equation) -> bool:
         """Whether it turns random bits into a mask, which XLA does while it makes them."""
         large = variables(self.graph.source(x) for x in equation.invars if _is_large(x))
         follows = large and all(x in self._random and x.aval.dtype != bool for x in large)

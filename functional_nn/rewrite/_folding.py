@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from fnn_kernels.dispatch.operation import dispatch_p
 from fnn_kernels.spatial.convolution import convolve
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
 from functional_nn.rewrite import _jaxprs as jaxprs
-from functional_nn.rewrite._graph import Graph
+from functional_nn.rewrite._graph import Equation, Graph
 
 
 def with_norms_folded(flat: ClosedJaxpr, known: Sequence[bool]) -> ClosedJaxpr:
@@ -37,7 +37,7 @@ def _offset_and_gain(affine: Callable[[Array], Array], origin: Array) -> tuple[A
     return offset, gain.reshape(-1)
 
 
-def _of_lax(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
+def _of_lax(graph: Graph, conv: Equation, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
     """A stock norm is arithmetic with one constant for each channel."""
     (y,), (_, kernel_axes, result_axes) = conv.outvars, conv.params["dimension_numbers"]
     shape = tuple(n if axis == result_axes[1] else 1 for axis, n in enumerate(y.aval.shape))
@@ -64,12 +64,12 @@ def _of_lax(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, jaxprs
     return {id(steps[-1]): fold}
 
 
-def _is_operation(equation: JaxprEqn | None, name: str) -> bool:
+def _is_operation(equation: Equation | None, name: str) -> bool:
     call = equation and equation.primitive is dispatch_p and equation.params["call"]
     return bool(call and call.operation.name == name and not call.mapped)
 
 
-def _of_operators(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
+def _of_operators(graph: Graph, conv: Equation, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
     """Our norm's residual and activation go into the convolution's kernel too."""
     y, options = conv.outvars[0], dict(conv.params["call"].options)
     has_ending = any(map(options.get, ("activation", "transposed", "keeps")))
@@ -89,7 +89,7 @@ def _of_operators(graph: Graph, conv: JaxprEqn, varying: set[Any]) -> dict[int, 
 
 
 def _fold_operators(
-    conv: JaxprEqn, norm: JaxprEqn, per_channel: list[bool], values: dict[Any, Any]
+    conv: Equation, norm: Equation, per_channel: list[bool], values: dict[Any, Any]
 ) -> list[Array]:
     call, result = norm.params["call"], conv.outvars[0].aval
     (x, kernel, *bias), operands = (

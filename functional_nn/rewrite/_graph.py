@@ -1,17 +1,19 @@
 """A flat jaxpr as a graph, and the kinds of equation that rewriting tells apart."""
 
 import collections
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 from functional_nn.rewrite._jaxprs import variables
+
+Equation: TypeAlias = Any  # A JaxprEqn, whose own annotations give its operands no shapes.
 
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 
 
-def is_view(equation: JaxprEqn) -> bool:
+def is_view(equation: Equation) -> bool:
     """Whether the result has the operand's elements, in their order."""
     name, parameters = equation.primitive.name, equation.params
     if len(equation.invars) != 1 or len(equation.outvars) != 1:
@@ -33,16 +35,16 @@ class Graph:
     """Which equation makes each variable, and which ones read it."""
 
     def __init__(self, closed: ClosedJaxpr) -> None:
-        self.equations: list[JaxprEqn] = closed.jaxpr.eqns
+        self.equations: list[Equation] = closed.jaxpr.eqns
         self.results = set(variables(closed.jaxpr.outvars))
         self._makers = {v: equation for equation in self.equations for v in equation.outvars}
         self._places = {v: i for i, each in enumerate(self.equations) for v in each.outvars}
-        self.readers: dict[Any, list[JaxprEqn]] = collections.defaultdict(list)
+        self.readers: dict[Any, list[Equation]] = collections.defaultdict(list)
         for equation in self.equations:
             for variable in variables(equation.invars):
                 self.readers[variable].append(equation)
 
-    def maker(self, atom: Any, *names: str) -> JaxprEqn | None:
+    def maker(self, atom: Any, *names: str) -> Equation | None:
         """The equation that makes ``atom``, if there is one, and it has one of any ``names``."""
         equation = None if isinstance(atom, Literal) else self._makers.get(atom)
         return equation if equation and (not names or equation.primitive.name in names) else None
@@ -51,7 +53,7 @@ class Graph:
         """The number of the equation that makes ``atom``, or -1."""
         return self._places[atom] if self.maker(atom) else -1
 
-    def only_reader(self, variable: Any, *names: str) -> JaxprEqn | None:
+    def only_reader(self, variable: Any, *names: str) -> Equation | None:
         """The one equation that needs ``variable``, if it has one of these names."""
         readers = self.readers[variable]
         is_alone = len(readers) == 1 and variable not in self.results
@@ -70,5 +72,5 @@ class Graph:
             atom = equation.invars[0]
         if equation := self.maker(atom, "convert_element_type"):
             atom = equation.invars[0]
-        is_number = isinstance(atom, Literal) and not atom.aval.shape
+        is_number = isinstance(atom, Literal) and not np.ndim(atom.val)
         return np.asarray(atom.val, atom.aval.dtype).astype(dtype) if is_number else None

@@ -16,7 +16,7 @@ Substitute = Callable[[dict[Any, Any]], Sequence[Any]]
 
 REMAT = primitives.remat_p.name
 # Calls that mean the same when replaced by their bodies, even under differentiation.
-PLAIN_CALLS = frozenset({"jit", "call", "closed_call", "accelerated"})
+PLAIN_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "accelerated"})
 # Those, and the calls that mean the same once nothing more will be differentiated.
 CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "rowwise"}
 # Primitives whose jaxprs are ordinary programs, unlike a Pallas kernel or a scatter's update.
@@ -192,7 +192,7 @@ def equations_signature(
     equations: Sequence[JaxprEqn], inputs: Sequence[Any], results: Sequence[Any]
 ) -> Hashable:
     """`signature` for a list of equations."""
-    numbers = {variable: number for number, variable in enumerate(inputs)}
+    numbers: dict[Any, Hashable] = {variable: number for number, variable in enumerate(inputs)}
     name = partial(map, partial(_atom_signature, numbers))
     parts: list[Hashable] = [tuple(variable.aval for variable in inputs)]
     for equation in equations:

@@ -12,7 +12,7 @@ import os
 import sysconfig
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -76,7 +76,7 @@ def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any, Any], None]]]:
         yield from ((value, put_item(dict, key)) for key, value in list(dict.items(holder)))
     elif isinstance(holder, list):
         yield from ((x, put_item(list, i)) for i, x in enumerate(holder) if type(x) is not int)
-    for slot in _slots(type(holder)):
+    for slot in _slots(cast(Any, type(holder))):
         with contextlib.suppress(AttributeError):  # The slot is empty.
             yield slot.__get__(holder), slot.__set__
     if type(holder).__dictoffset__:

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
 from functional_nn.rewrite import _jaxprs as jaxprs
-from functional_nn.rewrite._graph import Graph
+from functional_nn.rewrite._graph import Equation, Graph
 
 
 def with_one_hots(flat: ClosedJaxpr) -> ClosedJaxpr:
@@ -20,7 +20,7 @@ def with_one_hots(flat: ClosedJaxpr) -> ClosedJaxpr:
     return jaxprs.substituted(flat, found)
 
 
-def _is_one_hot(graph: Graph, scatter: JaxprEqn) -> bool:
+def _is_one_hot(graph: Graph, scatter: Equation) -> bool:
     zeros, indices, updates = scatter.invars
     numbers, (*rows, _) = scatter.params["dimension_numbers"], zeros.aval.shape or (1,)
     batch = tuple(axis for axis, size in enumerate(rows) if size != 1)
@@ -36,7 +36,7 @@ def _is_one_hot(graph: Graph, scatter: JaxprEqn) -> bool:
     )
 
 
-def _selected(scatter: JaxprEqn, values: dict[Any, Any]) -> list[Array]:
+def _selected(scatter: Equation, values: dict[Any, Any]) -> list[Array]:
     zeros, indices, updates = jaxprs.read(values, scatter.invars)
     *rows, width = zeros.shape
     columns = jnp.expand_dims(jnp.arange(width, dtype=jnp.int32), range(len(rows)))

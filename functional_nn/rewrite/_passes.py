@@ -20,7 +20,7 @@ from functional_nn.rewrite._regions import Region
 
 View = tuple[int, int, int]
 
-_REDUCE = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}
+_REDUCE: dict[str, Any] = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}
 _ROW_COST, _STEP_COST = 2, 20_000  # Of starting a row, and one of XLA's steps, in elements.
 
 
@@ -125,7 +125,8 @@ class Pass:
     def __init__(self, region: Region, borrowed: set[Any], chains: Chains) -> None:
         self.region, self.graph = region, chains.graph
         self.links: dict[Any, Link] = {}
-        leaves, members = {}, {*region.members, *borrowed}
+        leaves: dict[Use, None] = {}
+        members = {*region.members, *borrowed}
         pending: list[tuple[Any, bool]] = [(member, False) for member in reversed(region.members)]
         while pending:
             variable, is_ready = pending.pop()
@@ -142,7 +143,8 @@ class Pass:
                 else:
                     leaves[use] = None
         self.product = region.product
-        self.own = self.product and Use(self.product.result.atom, ((region.size, True),))
+        whole = ((region.size, True),)
+        self.own = Use(self.product.result.atom, whole) if self.product else None
         self.leaves: list[Use] = [use for use in leaves if use != self.own]
         self.totals = [link for link in self.links.values() if link.is_total]
         self.view = min(filter(self._fits, self._views()), key=self._cost, default=None)

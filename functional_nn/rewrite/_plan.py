@@ -8,12 +8,12 @@ from typing import Any
 
 from fnn_kernels.compiler import compile_pallas_call
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 from functional_nn.rewrite import _jaxprs as jaxprs
 from functional_nn.rewrite._attention import with_attention
 from functional_nn.rewrite._chains import Chains
-from functional_nn.rewrite._graph import Graph
+from functional_nn.rewrite._graph import Equation, Graph
 from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels
 from functional_nn.rewrite._one_hots import with_one_hots
 from functional_nn.rewrite._passes import Pass
@@ -32,7 +32,7 @@ class Step:
         picks: Whether it can give just some of its outputs.
     """
 
-    equation: JaxprEqn
+    equation: Equation
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     name: str
@@ -81,7 +81,7 @@ class Plan:
     def _add(self, step: Step) -> None:
         self._makers.update(dict.fromkeys(step.outputs, step))
 
-    def _single(self, equation: JaxprEqn) -> Step:
+    def _single(self, equation: Equation) -> Step:
         primitive, inputs, parameters = equation.primitive, equation.invars, equation.params
         compute: Any = None
         if primitive.name == "reduce_window_sum":
@@ -113,7 +113,8 @@ class Plan:
                 continue
             inputs, outputs = [use.atom for use in work.leaves], region.members
             equation, name = chains.links[outputs[0]].equation, "one pass of "
-            if product := region.product:
+            if region.product:
+                product = region.product
                 inputs = [product.left.atom, product.right.atom, *inputs]
                 outputs = [product.result.atom, *outputs]
                 equation, name = product.equation, "product, then "
@@ -144,7 +145,7 @@ def _multiply(product: Product, factors: list[Any], wanted: list[Any]) -> list[A
     return [results[variable] for variable in wanted]
 
 
-def _with_padding_absorbed(graph: Graph, window_sum: JaxprEqn) -> tuple[list[Any], dict[str, Any]]:
+def _with_padding_absorbed(graph: Graph, window_sum: Equation) -> tuple[list[Any], dict[str, Any]]:
     """lax writes the gradient of a window sum as a pad and a window sum. This makes it one step."""
     parameters, pad = window_sum.params, graph.maker(window_sum.invars[0], "pad")
     is_plain = not any(map(any, parameters["padding"])) and set(parameters["base_dilation"]) == {1}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,8 @@ from fnn_kernels.linear import batched
 from fnn_kernels.linear.gemm.operands import NOTHING, Elementwise
 from fnn_kernels.linear.product import rows_times_matrix, summed_over_rows
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
-from functional_nn.rewrite._graph import Graph, is_view
+from functional_nn.rewrite._graph import Equation, Graph, is_view
 
 Labels = list[tuple[Any, int]]
 
@@ -29,7 +27,7 @@ _ALGORITHMS: dict[Any, Precision] = {
 }
 
 
-def precision_of(equation: JaxprEqn, narrow: bool) -> Precision | None:
+def precision_of(equation: Equation, narrow: bool) -> Precision | None:
     """What a product or convolution allows, or ``None`` for an algorithm that is left to XLA."""
     asked = equation.params["precision"]
     if not isinstance(asked, tuple | None):
@@ -67,7 +65,7 @@ def products_of(graph: Graph, narrow: bool) -> list["Product"]:
     return list(products.values())
 
 
-def _labels(equation: JaxprEqn, side: int) -> Labels:
+def _labels(equation: Equation, side: int) -> Labels:
     summed, batch = (pair[side] for pair in equation.params["dimension_numbers"])
     named = {axis: ("depth", i) for i, axis in enumerate(summed)}
     named |= {axis: ("batch", i) for i, axis in enumerate(batch)}
@@ -88,7 +86,7 @@ class Product:
     """
 
     def __init__(
-        self, graph: Graph, equation: JaxprEqn, precision: Precision, earlier: dict[Any, "Product"]
+        self, graph: Graph, equation: Equation, precision: Precision, earlier: dict[Any, "Product"]
     ) -> None:
         self.equation, self.precision = equation, precision
         self.total: Any = None
@@ -188,7 +186,7 @@ class Product:
         if len(b) > len(a):
             options |= {"transposed": self.transpose_right, "implementation": "pallas"}
             shared = a[0].T if self.transpose_left else a[0]
-            results = jax.vmap(partial(rows_times_matrix, shared, dtypes=[dtype], **options))(b)
+            results = jax.vmap(lambda b: rows_times_matrix(shared, b, dtypes=[dtype], **options))(b)
         elif len(b) > 1:
             options |= {"transpose_a": self.transpose_left, "transpose_b": self.transpose_right}
             a, b = (x.astype(jnp.result_type(a, b, dtype)) for x in (a, b))

@@ -62,7 +62,7 @@ def _steps(program: Any, narrow: bool) -> Iterator[Step]:
 def _has_kernel(step: Step) -> bool:
     def holds_one(jaxpr: Any) -> bool:
         for equation in jaxpr.eqns:
-            inner, types = jaxprs_in_params(equation.params), [x.aval for x in equation.invars]
+            inner, types = [*jaxprs_in_params(equation.params)], [x.aval for x in equation.invars]
             if equation.primitive is dispatch_p:
                 call = equation.params["call"]
                 inner = [] if call.obstacle(types) else [jax.make_jaxpr(call.kernel)(*types).jaxpr]

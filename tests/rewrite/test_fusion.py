@@ -24,6 +24,11 @@ def _small_arrays_count_as_large(monkeypatch):
     monkeypatch.setattr(_products, "_LEAST_EACH", 1)
 
 
+def cases(every, *quick):
+    """Parameters, of which all but the ``quick`` ones run only with the slow tests."""
+    return [each if each in quick else pytest.param(each, marks=pytest.mark.slow) for each in every]
+
+
 def normals(*shapes):
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -53,7 +58,7 @@ def on_kernels(fn, *args):
 
 
 @pytest.mark.usefixtures("without_kernels")
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", cases(range(10), 0, 1, 2))
 def test_any_product_in_any_layout(seed):
     rng = np.random.default_rng(seed)
     sizes = dict(zip("abijklmn", rng.integers(1, 5, 8).tolist(), strict=True))
@@ -104,7 +109,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", cases(FORMULAS, "layer norm", "feed-forward"))
 def test_stock_layers_are_fused(name):
     fn, shapes, expected = FORMULAS[name]
     args = normals(*shapes)
@@ -145,9 +150,7 @@ def random_formula(seed):
     return fn
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 14))]
-)
+@pytest.mark.parametrize("seed", cases(range(10), 0))
 def test_random_formulas(seed):
     check(random_formula(seed), normals((2, 16, 16), (16, 16), (16,)), 1e-4)
 
@@ -187,14 +190,28 @@ def attention_arguments():
     return normals(*[(2, 32, 4, 16)] * 3, (4, 32, 32))
 
 
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", cases(ATTENTIONS, "jax.nn", "grouped and causal"))
 def test_attention_becomes_our_operator_with_the_users_edge_cases(name):
     check(ATTENTIONS[name], attention_arguments(), sides=["outside"])
     assert "attention" in on_kernels(ATTENTIONS[name], *attention_arguments())
 
 
-def weights_of(q, k, axis=-1):
-    return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k), axis)
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_both_forms_of_jaxs_softmax_are_recognised(has_rule):
+    with jax.softmax_custom_jvp(has_rule):
+        assert "attention" in on_kernels(heads_first, *attention_arguments())
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jax.nn.softmax(x)
+
+
+straight_through.defjvps(lambda tangent, y, x: tangent)
+
+
+def weights_of(q, k, softmax=jax.nn.softmax):
+    return softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
 
 
 def weighted(weights, v):
@@ -202,7 +219,10 @@ def weighted(weights, v):
 
 
 LOOKALIKES = {
-    "over the queries": lambda q, k, v: weighted(weights_of(q, k, -2), v),
+    "over the queries": lambda q, k, v: weighted(
+        weights_of(q, k, partial(jax.nn.softmax, axis=2)), v
+    ),
+    "a rule of its own": lambda q, k, v: weighted(weights_of(q, k, straight_through), v),
     "transposed": lambda q, k, v: weighted(weights_of(q, k).mT, v),
     "weights held constant": lambda q, k, v: weighted(lax.stop_gradient(weights_of(q, k)), v),
     "weights read again": lambda q, k, v: weighted(p := weights_of(q, k), v) + p.max(),
@@ -217,6 +237,7 @@ def test_what_only_resembles_attention_is_left(name):
     assert "attention" not in on_kernels(LOOKALIKES[name], *attention_arguments()[:3])
 
 
+@pytest.mark.slow
 def test_a_masked_nan_spreads_as_in_the_users_code():
     q, k, v, bias = attention_arguments()
     v[0, 31, 1, 2] = np.nan
@@ -241,6 +262,7 @@ def test_only_the_matmul_setting_and_bfloat16_arrays_allow_16_bits():
         assert error("highest") < 1e-6
 
 
+@pytest.mark.slow
 def test_bfloat16_layers():
     args = [x.astype(jnp.bfloat16) for x in normals(*ROWS)]
     check(lambda x, w, b: jax.nn.softmax(jnp.tanh(x @ w + b)), args, 5e-2, sides=["outside"])

@@ -33,7 +33,7 @@ def network():
     return logits
 
 
-@pytest.mark.parametrize("differentiated", [False, True])
+@pytest.mark.parametrize("differentiated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_only_plain_primitives_remain(differentiated):
     x, logits = np.random.default_rng(0).standard_normal((2, 4, 4, 2), np.float32), network()
     fn = jax.grad(lambda x: logits(x)[..., 0].sum()) if differentiated else logits
