@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from functional_nn import layers, ops
+from functional_nn.layers._arguments import read
 from functional_nn.models._block import TransformerBlock
 from functional_nn.ops.core._checks import as_floating
 
@@ -120,7 +121,7 @@ class VisionTransformer(nnx.Module):
         x = x[:, : rows * patch, : columns * patch]
         x = x.reshape(batch, rows, patch, columns, patch * channels)
         x = x.swapaxes(2, 3).reshape(batch, rows * columns, patch * patch * channels)
-        x = ops.dense(x, self.patches.kernel[...].reshape(-1, features), self.patches.bias[...])
+        x = ops.dense(x, self.patches.kernel[...].reshape(-1, features), read(self.patches.bias))
         first = jnp.broadcast_to(self.class_token[...], (batch, 1, features))
         return self.dropout(jnp.concatenate([first, x], 1) + self._positions(rows, columns))
 

@@ -32,7 +32,7 @@ def read_images(
         raise ValueError(f"{origin} holds no images, IDX files or CIFAR batches.")
     splits = _split(names, files) if labelled else {"train": dict.fromkeys(names, ())}
     ordered = [files[name] for members in splits.values() for name in members]
-    training = [files[name] for name in splits.get("train") or next(iter(splits.values()))]
+    training = [files[name] for name in splits["train" if "train" in splits else min(splits)]]
     x, framing, broken = decode_all(ordered, training, decoding)
     for row in sorted(broken):
         assert decoding.on_broken

@@ -123,7 +123,9 @@ def pretrained_images(source: str | Path, files: Sequence[str | Path]) -> np.nda
     recipe = image_recipe(Checkpoint(source))
     decoding = Decoding(recipe.size, 3, Framing(recipe.crop, recipe.resample))
     x = decode_all([File(os.fspath(file)) for file in files], [], decoding).x
-    return (x / np.float32(255) - np.float32(recipe.mean)) / np.float32(recipe.std)
+    return (x / np.float32(255) - np.array(recipe.mean, np.float32)) / np.array(
+        recipe.std, np.float32
+    )
 
 
 def _spread(files: Sequence[File]) -> Sequence[File]:

@@ -93,7 +93,7 @@ class Sentences(msgspec.Struct, frozen=True):
         else:
             y = answers
         no_inputs = np.zeros((len(y), 1), np.int8)
-        return table, Examples(str(table.path), no_inputs, y, names and list(names))
+        return table, Examples(str(table.path), no_inputs, y, list(names) if names else None)
 
     def gather(self, inputs: Sequence[Any]) -> list[Text]:
         """The texts in strings, pairs, lists of either, files and data frames."""

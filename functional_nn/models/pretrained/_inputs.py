@@ -1,7 +1,7 @@
 """How a checkpoint's inputs are prepared: its tokeniser, or its images' size, crop and scale."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _Side = Annotated[int, msgspec.Meta(gt=0, le=2**14)]
 _Share = Annotated[float, msgspec.Meta(ge=0.1, le=1)]
 _Sides = _Side | dict[Literal["height", "width", "shortest_edge"], _Side]
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In Pillow's order.
+_Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]  # Pillow's order.
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -34,7 +34,7 @@ class ImageRecipe(NamedTuple):
 
     size: tuple[int, int]
     crop: float | None
-    resample: str
+    resample: _Filter
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -43,7 +43,7 @@ class _TimmSettings(msgspec.Struct):
     input_size: tuple[_Side, _Side, _Side] = (3, 224, 224)
     crop_pct: _Share = 0.875
     crop_mode: str = "center"
-    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic"] = "bilinear"
+    interpolation: _Filter = "bilinear"
     mean: tuple[float, ...] = _IMAGENET_MEAN
     std: tuple[float, ...] = _IMAGENET_STD
 
@@ -79,7 +79,7 @@ def image_recipe(checkpoint: Checkpoint) -> ImageRecipe:
     elif found.crop_pct and size[0] < 384:  # ConvNeXt's processor stretches larger images.
         crop = found.crop_pct
     mean, std = (found.image_mean, found.image_std) if found.do_normalize else ((0.0,), (1.0,))
-    return ImageRecipe(size, crop, _FILTERS[found.resample], mean, std)
+    return ImageRecipe(size, crop, get_args(_Filter)[found.resample], mean, std)
 
 
 def _pair(sides: Any) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from functional_nn.models.pretrained._checkpoint import Checkpoint
 from functional_nn.models.pretrained._names import FAMILIES, Family, assign
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-DINOV2 = "facebook/dinov2-small"
+DINOV2 = "facebook/dinov2-base"
 RESNET18 = "timm/resnet18.a1_in1k"
 
 

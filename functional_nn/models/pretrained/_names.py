@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class Family(NamedTuple):
             tensors[owner + dot + _OLD_LEAVES.get(leaf, leaf)] = array
         return tensors
 
-    def name(self, *path: str | int) -> str:
+    def name(self, *path: Any) -> str:
         """Their name for the variable at ``path`` in our model."""
         numbers = [part for part in path if isinstance(part, int)]
         if path[0] == "stages":

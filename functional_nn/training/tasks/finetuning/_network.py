@@ -140,7 +140,7 @@ def with_features(
             x, y = run_over(features, model, source, 16, f"Computing the {name} features once")
         if name == "train":
             model.centre.set_value(x.mean(axis=0, keepdims=True))
-            model.spread.set_value(np.float32(np.sqrt(x.var(axis=0).mean()) or 1))
+            model.spread.set_value(jnp.float32(np.sqrt(x.var(axis=0).mean()) or 1))
         return _Features(Examples("the features", x), np.arange(len(x)), y)
 
     return Splits(**{name: computed(name, source) for name, source in splits._asdict().items()})

@@ -8,7 +8,7 @@ from jax import Array
 from msgspec.structs import replace
 
 from functional_nn import ops
-from functional_nn.data import Decoding, Framing, Splits
+from functional_nn.data import Decoding, Framing, Scaling, Splits
 from functional_nn.models.pretrained._checkpoint import Checkpoint
 from functional_nn.models.pretrained._designs import ImageDesign, image_design
 from functional_nn.models.pretrained._inputs import image_recipe
@@ -33,7 +33,7 @@ class PhotographTask(SupervisedArrays, frozen=True, tag="photographs"):
     """
 
     design: ImageDesign
-    size: tuple[int, int]
+    size: tuple[int, ...]
 
     def logits(self, model: FineTuned, batch: Batch) -> Array:
         features = batch["features"] if "features" in batch else self._of_batch(model, batch)
@@ -74,7 +74,7 @@ class PhotographData(ImageData, frozen=True, tag="photographs"):
                 f"images of {channels} channels. Set data.shape = [height, width, channels]."
             )
         task, splits = self.prepare_images(examples, seed, None)
-        assert isinstance(task, SupervisedArrays)
+        assert isinstance(task, SupervisedArrays) and isinstance(task.inputs, Scaling)
         inputs = task.inputs
         if inputs.pixels:  # Other arrays have no known scale, so keep the one that was learnt.
             mean, std = (

@@ -144,7 +144,9 @@ def _tokenized(tokenizer: Any, texts: Sequence[Text], origin: str) -> list[Token
     tokens, cut = [], 0
     for start in range(0, len(texts), _TEXTS_A_CALL):
         for encoded in tokenizer.encode_batch_fast(texts[start : start + _TEXTS_A_CALL]):
-            tokens.append(Tokens(np.int32(encoded.ids), np.int8(encoded.type_ids)))
+            tokens.append(
+                Tokens(np.array(encoded.ids, np.int32), np.array(encoded.type_ids, np.int8))
+            )
             cut += bool(encoded.overflowing)
     if cut:
         log.warning(
