@@ -87,7 +87,8 @@ def cpu_call(
         if in_specs is not None:
             specs["in_specs"] = [in_specs[i] or pl.BlockSpec() for i in given]
         if out_specs is not None:
-            specs["out_specs"] = [s or pl.BlockSpec() for s in structure.flatten_up_to(out_specs)]
+            listed = jax.tree.leaves(out_specs, is_leaf=lambda spec: spec is None)
+            specs["out_specs"] = [spec or pl.BlockSpec() for spec in listed]
         if interpret or is_interpreting():
             outputs = description.as_pallas_call(interpret=True, **specs)(*given.values())
         elif specs or not _fits_registers(description):

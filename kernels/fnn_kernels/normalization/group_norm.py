@@ -40,7 +40,7 @@ class _Layout(NamedTuple):
         return (fuse(definition) if self.in_kernels else definition)(*arrays, **options)
 
     def split(self, columns: Array) -> Array:
-        """``[examples, columns]`` as ``[examples, groups, group size]``, summed over pixels."""
+        """``[examples, columns]`` as ``[examples, groups, their channels]``, summed over pixels."""
         shape = columns.shape[0], self.pixels, self.groups, self.channels // self.groups
         return columns.reshape(shape).sum(1)
 
@@ -58,7 +58,7 @@ class _Layout(NamedTuple):
             map(self.columns, (origin, gain, bias.reshape(1, self.groups, -1) - offset * gain))
         )
 
-    def count(self, x: Array) -> Array:
+    def group_size(self, x: Array) -> Array:
         """The elements in a group."""
         return jnp.maximum(jnp.asarray(x.shape[1] * x.shape[2] // self.groups, wide(x).dtype), 1)
 
@@ -76,9 +76,9 @@ def _group_norm(
     rows = x.shape[1]
     step = max(rows // _SAMPLED_PIXELS, 1) if isinstance(rows, int) else 1
     sample = lax.slice_in_dim(x, step // 2, None, step, axis=1)
-    origin = lax.stop_gradient(layout.split(wide(sample).sum(1)).sum(2) / layout.count(sample))
+    origin = lax.stop_gradient(layout.split(wide(sample).sum(1)).sum(2) / layout.group_size(sample))
     sums = layout.run(formulas.norm_moments, (None, None), x, layout.columns(origin[..., None]))
-    offset, square = (layout.split(total).sum(2) / layout.count(x) for total in sums)
+    offset, square = (layout.split(total).sum(2) / layout.group_size(x) for total in sums)
     variance = square - offset * offset
     statistics = origin, offset, lax.rsqrt(jnp.where(variance < 0, 0, variance) + eps)
     line = layout.line(scale, bias, *statistics)
@@ -104,7 +104,9 @@ def _group_norm_gradients(
     dbias = layout.split(dbias)
     dscale = (layout.split(moment) - offset[..., None] * dbias) * gain[..., None]
     weights = scale.reshape(1, layout.groups, -1)
-    mean, along = ((each * weights).sum(2) * gain / layout.count(x) for each in (dbias, dscale))
+    mean, along = (
+        (each * weights).sum(2) * gain / layout.group_size(x) for each in (dbias, dscale)
+    )
     slope = -along * gain
     pull = (layout.columns(each[..., None]) for each in (slope, -mean - offset * slope))
     g, activation = (gated[0], None) if gated else (dy, activation)

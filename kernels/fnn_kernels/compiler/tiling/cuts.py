@@ -81,7 +81,8 @@ class Cut:
         self.parts = self._count_parts(splits_sums)
 
     def _block(self, free: Sequence[Dimension]) -> dict[Dimension, int]:
-        main, sizes = self.dimensions.main, {}
+        main = self.dimensions.main
+        sizes: dict[Dimension, int] = {}
         elements = math.prod(each.size for each in main if each not in free)
         budget = _BLOCK_ELEMENTS if elements > 1 else _ONE_PASS_ELEMENTS
         budget = min(budget, LONGEST_RUN * math.prod(each.size for each in main[-1:]))
@@ -190,12 +191,10 @@ class Cut:
                 ):
                     planner.store(memory, value, self._indices(y, value.shape, starts))
         body = schedule(planner, without_dead_stores(planner.body))
-        distances = dict.fromkeys(outs, 0) | dict(
-            zip(ins, map(self._stride, self.function.inputs), strict=True)
-        )
-        return planner.plan(grid)._replace(
-            body=with_prefetches(body, distances if self.sizes else {})
-        )
+        if self.sizes and self.block_elements <= 2 * _BLOCK_ELEMENTS:  # Two must fit in the cache.
+            strides = zip(ins, map(self._stride, self.function.inputs), strict=True)
+            body = with_prefetches(body, dict.fromkeys(outs, 0) | dict(strides))
+        return planner.plan(grid)._replace(body=body)
 
     def _stride(self, x: Variable) -> int:
         """The elements from one block of an array to the next."""

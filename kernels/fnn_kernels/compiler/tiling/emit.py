@@ -160,7 +160,8 @@ def _emit_product(frame: Frame, cpu: Cpu, product: Product) -> None:
 
     def tile(top: Value) -> None:
         frame.at[i] = moved_back(top, rows - height)
-        pointers, strides = [], []
+        pointers = []
+        strides: list[int] = []
         for x, axes in ((product.left, (i, k)), (product.right, (k, j))):
             corner, steps, _ = Window(frame, axes).linear(x.params.address(x.indices))
             pointers.append(b.at(frame.pointers[x.params], corner, F32))

@@ -74,7 +74,7 @@ def flatten(jaxpr: Any, *, is_open: bool = False) -> Function:
         def read(atom: Any) -> Variable:
             if not isinstance(atom, Literal):
                 return names[atom]
-            return new(atom, np.asarray(atom.val, atom.aval.dtype))
+            return new(atom, np.asarray(atom.val, new(atom).dtype))
 
         for each in jaxpr.eqns:
             inputs = list(map(read, each.invars))

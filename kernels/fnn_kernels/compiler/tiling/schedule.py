@@ -38,10 +38,9 @@ def without_dead_stores(body: Sequence[Statement]) -> list[Statement]:
             )
         ]
 
-    read = None
-    while read != (read := reads(*body)):
-        body = alive(body)
-    return list(body)
+    read = reads(*body)
+    kept = alive(body)
+    return kept if reads(*kept) == read else without_dead_stores(kept)
 
 
 def schedule(planner: Planner, body: Sequence[Statement]) -> list[Statement]:

@@ -240,13 +240,8 @@ class Window:
     def prefetch(self, memory: Memory, address: Node) -> None:
         """Starts fetching the tile's cache lines. They may lie outside the memory."""
         frame, (corner, (down, _), _) = self.frame, self.linear(address)
-        b, element, for_reading, every_cache, data = (
-            frame.builder,
-            element_type(memory.dtype),
-            I32(0),
-            I32(3),
-            I32(1),
-        )
+        b, element = frame.builder, element_type(memory.dtype)
+        for_reading, every_cache, data = I32(0), I32(3), I32(1)
         pointer = b.at(frame.pointers[memory], corner, element)
         for row in range(self.shape[0]):
             for column in range(0, self.shape[1], LINE_BYTES // memory.dtype.itemsize):

@@ -92,12 +92,14 @@ def _scan(planner: Planner, equation: Equation, *operands: Any) -> list[Value]:
         raise NotImplementedError("scan cannot slice a ref; use fori_loop")
     if length <= 1 and not sliced and count == len(body.outputs):
         return planner.run(body, operands) if length else list(first)
-    fixed = _invariants(planner, fixed)
+    shared = _invariants(planner, fixed)
     carry = _Carry(planner, first, [_step_of(body, start + i, i) for i in range(count)])
     ys = [planner.memory("local", each.shape, each.dtype) for each in equation.results[count:]]
     with planner.loop(0, length) as trip:
         index = nodes.affine([(trip, -1)], length - 1) if equation.params["reverse"] else trip
-        results = planner.run(body, [*fixed, *carry.after(trip), *(taken(x, 0, index) for x in xs)])
+        results = planner.run(
+            body, [*shared, *carry.after(trip), *(taken(x, 0, index) for x in xs)]
+        )
         for memory, y in zip(ys, results[count:], strict=True):
             planner.store(memory, y, [index, *positions(y.shape)])
         carry.keep(results)

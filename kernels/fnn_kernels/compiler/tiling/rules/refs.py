@@ -53,7 +53,7 @@ class _Place(NamedTuple):
 
 def _selected_shape(indexer: Any) -> tuple[Shape, int]:
     """The shape that an indexer selects, and where in it the axes of its index arrays start."""
-    sizes = [index.size for index in indexer.indices if isinstance(index, pl.Slice)]
+    sizes: list[Any] = [index.size for index in indexer.indices if isinstance(index, pl.Slice)]
     if not all(isinstance(size, int) for size in sizes):
         raise NotImplementedError("a slice's size must be static")
     picks = [axis for axis, index in enumerate(indexer.indices) if not isinstance(index, pl.Slice)]

@@ -103,7 +103,8 @@ def reduced(planner: Planner, x: Value, axes: Sequence[int], combine: Any) -> Va
 def _reduce(planner: Planner, equation: Equation, x: Value) -> Value:
     axes, combine = equation.params["axes"], REDUCTIONS[equation.name]
     if "partial" in equation.params:  # The grid cuts this sum: see `cuts`.
-        accumulate(planner, *equation.params["partial"], x, combine)
+        memory, indices = equation.params["partial"]
+        accumulate(planner, memory, indices, x, combine)
         return x
     return reduced(planner, _widened(x), axes, combine).astype(x.dtype)
 
