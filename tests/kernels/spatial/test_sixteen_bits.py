@@ -46,6 +46,12 @@ def test_random_geometry(method, seed):
     check_random_case(seed, method)
 
 
+def test_odd_numbers_of_channels():
+    arrays = operands(np.random.default_rng(0), SAME.windows, 3, 27, 71)
+    with guarded_kernels():
+        assert_right(METHODS["winograd"](*arrays, SAME), arrays, SAME, BOUND)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_awkward_values(method):
     run = jax.jit(partial(METHODS[method], conv=SAME))

@@ -6,6 +6,7 @@ from fnn_kernels.blocks.loops import (
     LINE_FLOATS,
     Cover,
     Index,
+    cdiv,
     odd_lines,
     round_up,
 )
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
         block: The panels in a step, within a group.
         sweep: The panels whose products are kept at once.
         in_advance: Whether the kernel is transformed once beforehand, rather than by each step.
-        format: ``FLOAT32`` or ``INT16``, which needs an even chunk.
+        format: ``FLOAT32`` or ``INT16``. For that, a chunk is even unless it is the only one.
     """
 
     algorithms: tuple[Algorithm, Algorithm]
@@ -48,7 +49,12 @@ class Plan(NamedTuple):
     @property
     def words(self) -> int:
         """In a chunk."""
-        return self.chunk.size // self.format.group
+        return cdiv(self.chunk.size, self.format.group)
+
+    @property
+    def length(self) -> int:
+        """The values in those words: the chunk's, and then a zero if that leaves half a word."""
+        return self.words * self.format.group
 
     @property
     def input_planes(self) -> Planes:
@@ -63,7 +69,7 @@ class Plan(NamedTuple):
     def kernel_words(self) -> int:
         """In one plane of a panel's chunk, as it is multiplied."""
         if self.format.is_integer:
-            return odd_lines(integers.packed_size(self.chunk.size, self.channels.width))
+            return odd_lines(integers.packed_size(self.length, self.channels.width))
         return self.kernel_planes.pitch
 
     def repeated(self, index: Index) -> Index:
@@ -72,7 +78,7 @@ class Plan(NamedTuple):
 
     @property
     def kernel_planes(self) -> Planes:
-        return Planes.of(self.algorithms, self.chunk.size * self.channels.width)
+        return Planes.of(self.algorithms, self.length * self.channels.width)
 
     @property
     def product_planes(self) -> Planes:

@@ -57,8 +57,8 @@ def transform_chunk(
 
 
 def pack_plane(plan: Plan, index: Index, plane_ref: Ref, words_ref: Ref) -> None:
-    blank = 0, plan.repeated(index)
-    integers.pack_columns(plane_ref, words_ref, plan.chunk.size, plan.channels.width, blank)
+    blank = (plan.chunk.size, 1) if plan.chunk.size % 2 else (0, plan.repeated(index))
+    integers.pack_columns(plane_ref, words_ref, plan.length, plan.channels.width, blank)
 
 
 def _filter_kernel(

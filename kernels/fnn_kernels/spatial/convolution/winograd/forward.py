@@ -10,6 +10,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -78,6 +79,11 @@ def _winograd_kernel(plan: Plan, ending: Ending, *refs: Ref) -> None:
     watch = exactness.Watch(plan.algorithms, plan.format.is_integer, refs[5], *scratch[7:])
     step = _Step(plan, target, watch, group * plan.channels.depth, *tiles, *refs[:5], *scratch[:7])
     panels = plan.block.fresh(block)
+
+    @loop(step.tile_ref.shape[0] * (plan.length - plan.chunk.size))
+    def _(plane: Index) -> None:
+        step.tile_ref[plane, plan.chunk.size] = np.float32(0)
+
     loop(step.tiles)(step.transform_input)
 
     @loop(divide(panels + (plan.sweep - 1), plan.sweep))
@@ -142,7 +148,7 @@ class _Step:
         transform(matrices, vectors.blocks, vectors.size, surveyed(load), store, self.stage_ref)
         if plan.format.is_integer:
             words_ref = self.inputs_ref.at[index, :, pl.ds(target, plan.words)]
-            floats_ref = self.tile_ref.at[:, : plan.chunk.size]
+            floats_ref = self.tile_ref.at[:, : plan.length]
             integers.pack_rows(floats_ref, words_ref, self.steps_ref.at[index, slot])
 
     def multiply(self, index: Index, first_panel: Index, panel: Index) -> None:

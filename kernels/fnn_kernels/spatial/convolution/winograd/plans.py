@@ -149,7 +149,6 @@ def plan_forward(
     beat: float = math.inf,
 ) -> blocking.Plan | None:
     """The best plan for the output or the input's gradient, if any takes under ``beat`` cycles."""
-    formats = [each for each in formats if channels.depth % each.group == 0]
     jobs = _jobs(windows, batch, channels, transposed, formats)
     job = min(jobs, key=_Job.forward_cycles, default=None)
     if job is None or job.forward_cycles() * _MARGIN >= beat:
