@@ -13,7 +13,7 @@ from functional_nn.onnx._graph import Graph, Tensor
 from functional_nn.onnx._stand_ins import node_p, stand_in
 from functional_nn.ops.core._replaceable import replacement
 from functional_nn.rewrite._jaxprs import bind, opened, pruned, walk
-from functional_nn.rewrite._to_lax import to_lax
+from functional_nn.rewrite._to_lax import with_definitions
 
 
 class Translator(Graph):
@@ -23,7 +23,7 @@ class Translator(Graph):
         """``function(*inputs)``, as tensors. Inputs of 64 bits are first narrowed."""
         narrow = [self.cast(x, jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs]
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in narrow]
-        trace = partial(jax.make_jaxpr(to_lax(function), return_shape=True), *types)
+        trace = partial(jax.make_jaxpr(with_definitions(function), return_shape=True), *types)
         try:
             with replacement(stand_in):
                 program, results = trace()

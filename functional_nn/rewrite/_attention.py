@@ -130,9 +130,11 @@ def _softmax_input(search: Search, weights: Placed) -> Placed:
     if call := search.maker(weights.atom, "custom_jvp_call"):
         # JAX's own softmax may have a rule. One of the user's could say anything.
         require(call.params["jvp_jaxpr_fun"].debug_info.func_src_info.startswith(_JAXS_RULE))
-        body = jaxprs.retraced(jaxprs.body(call), jaxprs.inlining())
+        inputs = jaxprs.variables(call.invars)
+        alone = jaxprs.part(jaxprs.opened(jaxprs.body(call)), [call], inputs, call.outvars)
+        body = jaxprs.retraced(alone, jaxprs.inlining())
         scores = _softmax_input(Search(body), Placed(body.jaxpr.outvars[0], weights.labels))
-        outer = dict(zip(body.jaxpr.invars, call.invars, strict=True))
+        outer = dict(zip(body.jaxpr.invars, inputs, strict=True))
         return search.bare(Placed(require(outer.get(scores.atom)), scores.labels))
     numerator, total = require(search.operands(weights, "div"))
     require(search.reduced(total, "reduce_sum", "key") == numerator)

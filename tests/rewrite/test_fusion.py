@@ -150,7 +150,7 @@ def random_formula(seed):
     return fn
 
 
-@pytest.mark.parametrize("seed", cases(range(10), 0))
+@pytest.mark.parametrize("seed", cases(range(10)))
 def test_random_formulas(seed):
     check(random_formula(seed), normals((2, 16, 16), (16, 16), (16,)), 1e-4)
 
