@@ -21,6 +21,8 @@ def loss(weights, symbols, axis_name=None, implementation="pallas"):
     x = ops.dropout(ops.embedding(square, symbols, **how), key, rate=0.2, **how)
     x, _ = ops.gru(x, gates, gates, lengths=symbols[:, 0] % 4, **how)
     x, (_, variance) = ops.batch_norm(x, scale, activation="relu", axis_name=axis_name, **how)
+    x = ops.group_norm(x, scale, groups=2, activation="silu", residual=x, **how)
+    x = ops.rms_norm(x, scale, **how)
     heads = ops.layer_norm(x + scale, scale, **how)[:, :, None]
     options = {"mask": symbols[:, None, None] > 0, "dropout_rate": 0.2, "dropout_key": key}
     x = ops.dot_product_attention(heads, heads, heads, **options, **how)[:, :, 0]

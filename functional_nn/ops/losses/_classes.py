@@ -102,7 +102,7 @@ def _cross_entropy_bwd(
 ) -> tuple[Array, None, Array | None]:
     (smoothing, ignore, implementation), (labels, arrays, by_row) = options, residuals
     (rows, safe, weights), dweights = arrays, None
-    dy = _screen(wide(dy), labels, rows.shape[1], ignore).reshape(safe.size, 1)
+    dy = _screen(wide(dy), labels, rows.shape[1], ignore).ravel()[:, None]
     dx = kernels.gradient(*arrays, *by_row, dy, smoothing=smoothing, implementation=implementation)
     if weights is not None:
         is_label = jax.nn.one_hot(safe, rows.shape[1], dtype=bool)
