@@ -211,7 +211,9 @@ class _Categories(nnx.Module):
         self.table = nnx.Param(draws * is_drawn[:, None].astype(np.float32))
 
     def __call__(self, x: Array) -> Array:
-        return ops.embedding(self.table[...], x.astype(jnp.int32) + np.int32([self.firsts]))
+        return ops.embedding(
+            self.table[...], x.astype(jnp.int32) + np.array([self.firsts], np.int32)
+        )
 
 
 class _Words(nnx.Module):

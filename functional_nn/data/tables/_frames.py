@@ -51,7 +51,7 @@ def read_workbook(path: Path, sheet: str | None, expected: Expected) -> Table:
         check_unpacked_size(path, size, "Save the sheet as a CSV file.")
     try:
         book = fastexcel.read_excel(path)
-        load = partial(book.load_sheet, sheet or 0, header_row=None, eager=True)
+        load: Any = partial(book.load_sheet, sheet or 0, header_row=None, eager=True)
         head = load(skip_rows=0, n_rows=SAMPLE_ROWS, dtypes="string")
         rows = [[(cell or "").strip() for cell in row.values()] for row in head.to_pylist()]
         layout = find_layout(path, rows, expected)

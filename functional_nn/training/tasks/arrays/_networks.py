@@ -70,9 +70,9 @@ class TableEnsembleConfig(_Predictor, frozen=True, tag="table_ensemble"):
             options["column_dropout"] = 0.15 * (count >= 30 and task.problem != "regression")
         build = partial(models.TableEnsemble, outputs=task.outputs, **options, rngs=rngs)
         if not isinstance(columns, Columns):
-            return build(count)
+            return build(numbers=count)
         return build(
-            columns.knots,
+            numbers=columns.knots,
             categories=[len(column.categories) for column in columns.categories],
             texts=[(len(column.vocabulary), column.length) for column in columns.texts],
             stretch=columns.stretch,
