@@ -27,6 +27,7 @@ MEMBERS = 4  # Of an ensemble.
 STEPS = 4  # Of a scan, each on its share of the batch.
 FORWARD_ONLY = "eager", "layer", "jit"
 TRANSFORMS = "vmap inputs", "vmap weights", "vmap(grad)", "scan"
+UNMAPPED = "gru", "lstm", "group_norm"  # PyTorch's vmap does not take them, so it loops.
 OWN_GENERATOR = "dropout"  # Each library draws other random numbers.
 
 
@@ -123,7 +124,7 @@ def operator(name: str, build: Callable[[], Problem], interface: str) -> Contest
     contestants = {
         "ours": lambda: jax.block_until_ready(ours(*operands)),
         "jax": lambda: jax.block_until_ready(plain(*operands)),
-        "torch": partial(torch_program(forms[2], interface, name not in ("gru", "lstm")), *tensors),
+        "torch": partial(torch_program(forms[2], interface, name not in UNMAPPED), *tensors),
     }
     if interface != "layer" and name != OWN_GENERATOR:
         got, want = (jax.tree.leaves(contestants[each]()) for each in ("ours", "jax"))
