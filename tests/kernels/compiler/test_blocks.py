@@ -109,12 +109,13 @@ def test_a_product_with_ragged_blocks_and_scratch(dtype, tolerance):
 
 def test_a_product_of_padded_blocks_keeps_its_nans():
     def kernel(a_ref, b_ref, c_ref):
-        b = triton.load(b_ref.at[:, pl.ds(0, 32)], mask=jnp.arange(32)[None] < 20, other=0.0)
+        b = triton.load(b_ref, mask=jnp.arange(32)[None] < 20, other=0.0)
         c_ref[...] = a_ref[...] @ b
 
     a = floats(9, 17)
     a[4, 3] = np.inf
-    assert_matches_interpreter(pl.pallas_call(kernel, like(9, 32)), a, floats(17, 20))
+    call = pl.pallas_call(kernel, like(9, 32), in_specs=[pl.BlockSpec(), pl.BlockSpec((17, 32))])
+    assert_matches_interpreter(call, a, floats(17, 20))
 
 
 def test_an_axis_that_revisits_a_block_runs_in_order():
