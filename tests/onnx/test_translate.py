@@ -108,12 +108,16 @@ def randomised(build):
 
 
 @pytest.mark.parametrize("cell", ["RNN", "GRU", "LSTM"])
-@pytest.mark.parametrize("options", [{"learn_initial_state": True}, {"reverse": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{"learn_initial_state": True}, pytest.param({"reverse": True}, marks=pytest.mark.slow)],
+)
 def test_recurrent_layers_become_one_node(cell, options):
     layer = randomised(lambda rngs: getattr(layers, cell)(4, 3, **options, rngs=rngs))
     assert cell in check(layer, *SEQUENCES)
 
 
+@pytest.mark.slow
 def test_a_normalised_cell_becomes_a_scan():
     layer = randomised(lambda rngs: layers.LSTM(4, 3, layer_norm=True, rngs=rngs))
     assert "Scan" in check(layer, *SEQUENCES)
@@ -125,6 +129,7 @@ def test_an_encoder_keeps_its_norms_and_activations_whole():
     assert check(model, *TOKENS) >= {"Gelu", "LayerNormalization", "Softmax"}
 
 
+@pytest.mark.slow
 def test_a_resnet():
     check(randomised(lambda rngs: models.ResNet(4, 3, widths=[4], blocks=[1], rngs=rngs)), *IMAGES)
 
