@@ -31,6 +31,8 @@ CASES = {
     models.TreeLSTM: ((5, 2), {"hidden": 4, "dropout": 0.5}, [TOKENS, *CHILDREN]),
     models.GRUTranslator: ((5,), {"embedding": 4}, [TOKENS] * 2),
     models.Transformer: ((5,), {"features": 8, **DEPTHS}, [TOKENS] * 2),
+    models.Decoder: ((5, 3), {"features": 8, "inner": 8, "depth": 1, "dropout": 0.5}, [TOKENS]),
+    models.TableEnsemble: ((16, 2), {"size": 2, "hidden": [8], "dropout": 0.5}, [IMAGES]),
 }
 
 
