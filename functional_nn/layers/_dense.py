@@ -67,7 +67,7 @@ class Dense(nnx.Module):
 
 
 def _options(layer: Dense, residual: Array | None, dropout: Dropout | None) -> dict[str, Any]:
-    options = {"precision": layer.precision, "residual": residual}
+    options: dict[str, Any] = {"precision": layer.precision, "residual": residual}
     if dropout is not None and dropout.active:
         options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.next_key()}
     return {name: value for name, value in options.items() if value is not None}
@@ -83,15 +83,12 @@ def feed_forward(
     dropout: Dropout | None = None,
 ) -> Array:
     """``ops.feed_forward`` on these layers' weights. The activation is the gate's, if any."""
-    weights = {}
+    arguments: dict[str, Any] = {"activation": (gate or widen).activation}
     for name, layer in {"widen": widen, "narrow": narrow, "gate": gate}.items():
         if layer is not None:
             x, kernel, bias = promoted(layer, layer.dtype, x, layer.kernel, layer.bias)
-            weights |= {f"{name}_kernel": kernel, f"{name}_bias": bias}
-    activation = (gate or widen).activation
-    return ops.feed_forward(
-        x, activation=activation, **weights, **_options(narrow, residual, dropout)
-    )
+            arguments |= {f"{name}_kernel": kernel, f"{name}_bias": bias}
+    return ops.feed_forward(x, **arguments, **_options(narrow, residual, dropout))
 
 
 class FeedForward(nnx.Module):

@@ -19,6 +19,8 @@ from functional_nn.ops.core._replaceable import replaceable
 from functional_nn.ops.linear._dense import checked_ending, checked_weights
 from functional_nn.ops.pointwise._named_activations import activation_function
 
+_Pair = tuple[Any, Array | None]
+
 
 @replaceable
 @partial(compiled, traced=("gate_kernel", "gate_bias", "residual", "dropout_key"))
@@ -89,9 +91,9 @@ def feed_forward(
 class _Weights(NamedTuple):
     """Each product's kernel and bias."""
 
-    activated: tuple
-    factor: tuple
-    narrow: tuple
+    activated: _Pair
+    factor: _Pair
+    narrow: _Pair
 
 
 def _passes(

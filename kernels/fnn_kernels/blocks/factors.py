@@ -58,7 +58,7 @@ class Stretches(NamedTuple):
         return Cover(self.depth, min(self.depth, self.words * self.format.group))
 
     @property
-    def count(self) -> int:
+    def blocks(self) -> int:
         return self.values.blocks
 
     def runs(self, stretch: Index) -> list[tuple[Index, Index | None]]:
@@ -67,7 +67,7 @@ class Stretches(NamedTuple):
         runs = []
         for run in range(group):
             start = (stretch * group + run) * self.words
-            if ((self.count - 1) * group + run) * self.words <= last:
+            if ((self.blocks - 1) * group + run) * self.words <= last:
                 runs.append((start, None))
             else:
                 runs.append((moved := minimum(start, last), start - moved))

@@ -3,6 +3,7 @@
 Arrays are ``[rows, features]``. A ``mask`` is dropout's three operands, or ``None``.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -96,7 +97,7 @@ class Layer(NamedTuple):
         kernel: Array,
         finish: Elementwise,
         transposed: bool,
-        dtypes: list[DTypeLike],
+        dtypes: Sequence[DTypeLike],
     ) -> list[Array]:
         return rows_times_matrix(
             rows,

@@ -50,7 +50,7 @@ def rows_times_matrix(
     """
     steps = Elementwise.of(rows), Elementwise.of(matrix), finish
     axes = *_row_axes(steps[0]), None, *_row_axes(finish)
-    options = False, transposed, False, tuple(map(np.dtype, dtypes))
+    options = False, transposed, False, tuple(np.dtype(dtype) for dtype in dtypes)
     return _call("dense", steps, axes, (0,) * len(dtypes), options, precision, implementation)
 
 

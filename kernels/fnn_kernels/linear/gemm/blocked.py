@@ -45,7 +45,7 @@ class _Signature(NamedTuple):
     """An `Elementwise` without its arrays."""
 
     function: Callable[..., Any] | None
-    count: int
+    arity: int
 
     def view(self, refs: Sequence[Ref]) -> Any:
         return Formula(self.function, refs) if self.function else refs[0]
@@ -62,14 +62,14 @@ def blocked(
     """Takes and returns what ``gemm`` does."""
     shape, whole = (plan.parts, plan.rows.total, plan.columns.total), plan.parts == 1
     steps = a, b, finish if whole else NOTHING
-    signatures = [_Signature(step.function, len(step.operands)) for step in steps]
+    left, right, last = (_Signature(step.function, len(step.operands)) for step in steps)
     results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (dtypes if whole else [jnp.float32])]
-    packed = _pack_whole(plan, signatures[1], b) if plan.frozen else []
+    packed = _pack_whole(plan, right, b) if plan.frozen else []
     width = round_up(plan.panels.size, current_cpu().lanes)
-    tiles = plan.groups.blocks * plan.tiles.blocks if plan.stretches.count > 1 else 1
+    tiles = plan.groups.blocks * plan.tiles.blocks if plan.stretches.blocks > 1 else 1
     is_short = not whole or _is_short(finish, plan)
     outputs = cpu_call(
-        partial(_gemm_kernel, plan, *signatures, len(results), sum_b, is_short),
+        partial(_gemm_kernel, plan, left, right, last, len(results), sum_b, is_short),
         [*results, *[floats(plan.parts, plan.columns.total)] * sum_b],
         grid=plan.parts * plan.rows.blocks * plan.columns.blocks,
         scratch_shapes=[
@@ -99,15 +99,15 @@ def _is_short(finish: Elementwise, plan: Plan) -> bool:
 
 def _pack_whole(plan: Plan, signature: _Signature, b: Elementwise) -> list[Array]:
     """The right factor's panels and scales, for every block of columns and every stretch."""
-    grid = plan.columns.blocks, plan.stretches.count
+    grid = plan.columns.blocks, plan.stretches.blocks
     shapes = [jax.ShapeDtypeStruct((*grid, *x.shape), x.dtype) for x in Right.packed_shapes(plan)]
     return cpu_call(partial(_pack_kernel, plan, signature), shapes, grid=grid)(*b.operands)
 
 
 def _pack_kernel(plan: Plan, signature: _Signature, *refs: Ref) -> None:
     across, stretch = pl.program_id(0), pl.program_id(1)
-    own = (ref.at[across, stretch] for ref in refs[signature.count :])
-    source = signature.view(refs[: signature.count])
+    own = (ref.at[across, stretch] for ref in refs[signature.arity :])
+    source = signature.view(refs[: signature.arity])
     Right(plan, source, plan.columns.start(across), *own).pack(stretch)
 
 
@@ -158,7 +158,7 @@ class _Stretch(NamedTuple):
 
     def accumulate(self, value: Array, kept_ref: Ref, finish: Callable[[Array], None]) -> None:
         """Adds this stretch's part to the earlier ones, and finishes the sum after the last."""
-        if self.plan.stretches.count == 1:
+        if self.plan.stretches.blocks == 1:
             finish(value)
             return
         kept_ref[...] = total = value + jnp.where(self.number == self.first, 0, kept_ref[...])
@@ -175,7 +175,7 @@ class _Stretch(NamedTuple):
             block = rows, values.part(self.number)
             for ref in _large(a_refs):
                 prefetch_share(ref.at[block[::-1] if plan.transpose_a else block], turn, turns)
-        if plan.stretches.count > 1 and not plan.frozen:
+        if plan.stretches.blocks > 1 and not plan.frozen:
             ahead = values.part(minimum(self.number + 1, self.last))
             block = ahead, pl.ds(self.right.left, plan.columns.size)
             for ref in _large(b_refs):
@@ -211,7 +211,7 @@ def _gemm_kernel(
 ) -> None:
     rest = iter(refs)
     a_refs, b_refs, finish_refs, frozen_refs = _take(
-        rest, a.count, b.count, finish.count, 2 * plan.frozen
+        rest, a.arity, b.arity, finish.arity, 2 * plan.frozen
     )
     out_refs, sum_refs, left_refs, right_refs, exact_refs = _take(
         rest, results, sum_b, 2, 2 * (not plan.frozen), 2
@@ -220,15 +220,15 @@ def _gemm_kernel(
     steps = plan.parts, plan.rows.blocks, plan.columns.blocks
     part, down, across = unravel(pl.program_id(0), steps)
     top, first_column = plan.rows.start(down), plan.columns.start(across)
-    first, count = share(plan.stretches.count, plan.parts, part)
-    height, width, at_once = plan.height, plan.panels.size, plan.stretches.count == 1
+    first, count = share(plan.stretches.blocks, plan.parts, part)
+    height, width, at_once = plan.height, plan.panels.size, plan.stretches.blocks == 1
     left = Left(plan, a.view(a_refs), *left_refs)
 
     def columns_of(panel: Index) -> Any:
         return pl.ds(first_column + plan.panels.start(panel), width)
 
     def write(total: Array, *place: Any) -> None:
-        operands = (broadcast_load(ref, place) for ref in finish_refs)  # type: ignore[arg-type]
+        operands = (broadcast_load(ref, place) for ref in finish_refs)
         values = finish.function(total, *operands) if finish.function else total
         for ref, value in zip(out_refs, jax.tree.leaves(values), strict=True):
             ref[(part, *place)] = jnp.broadcast_to(value, total.shape).astype(ref.dtype)

@@ -98,7 +98,7 @@ def plan_for(
     height = tile_rows(width, rows, format)
     widest = max(_STREAMED_SUMS // rows if streams else cpu.cache_floats // 2 // stretch, width)
     # Unfinished sums wait in scratch memory, which this bounds.
-    tallest = rows if stretches.count == 1 else 8 * cpu.cache_floats // min(widest, columns)
+    tallest = rows if stretches.blocks == 1 else 8 * cpu.cache_floats // min(widest, columns)
     read_a = _PACK_COST if packs_a else _READ_COST
     read_b = _TRANSPOSE_COST if transpose_b and not frozen else _PACK_COST
     group = height * (_GROUP_TILES if transpose_a and packs_a else 1)

@@ -34,7 +34,7 @@ class View(NamedTuple):
         return packs(self.shape) and self.strides[-1] == 1
 
 
-def _row_major(shape: Sequence[int]) -> list[tuple[int, int]]:
+def _row_major(shape: Sequence[int]) -> list[tuple[Any, int]]:
     """Each axis's size and stride."""
     return [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
 
