@@ -264,7 +264,6 @@ def test_only_the_matmul_setting_and_bfloat16_arrays_allow_16_bits():
         assert error("highest") < 1e-6
 
 
-@pytest.mark.slow
 def test_bfloat16_layers():
     args = [x.astype(jnp.bfloat16) for x in normals(*ROWS)]
     check(lambda x, w, b: jax.nn.softmax(jnp.tanh(x @ w + b)), args, 5e-2, sides=["outside"])

@@ -132,7 +132,9 @@ def _computes_in_half(equation: Equation) -> bool:
 
 def _widened(equation: Equation) -> Any:
     def compute(*operands: Any) -> list[Any]:
-        wide = (x.astype(np.float32) if x.dtype in HALF else x for x in operands)
+        wide = [x.astype(np.float32) if x.dtype in HALF else x for x in operands]
+        if equation.primitive.name in ("add_any", "clamp"):  # These do not broadcast by themselves.
+            wide = jax.numpy.broadcast_arrays(*wide)
         results = jax.tree.leaves(equation.primitive.bind(*wide, **equation.params))
         return [y.astype(v.aval.dtype) for y, v in zip(results, equation.outvars, strict=True)]
 
