@@ -18,7 +18,7 @@ from jax import Array
 
 from functional_nn.ops.core._checks import as_operands
 from functional_nn.ops.core._mapped_alike import mapped_alike
-from functional_nn.ops.core._pushforward import has_tangent, jvp_from_vjp
+from functional_nn.ops.core._pushforward import has_tangent, is_live, jvp_from_vjp
 from functional_nn.ops.core._rowwise import on_examples
 from functional_nn.ops.core._varying import vary_like
 
@@ -46,6 +46,7 @@ def differentiable(
     static: tuple[int, ...] = (),
     vary_alike: bool = True,
     batch: BatchAxes | Callable[..., BatchAxes] | None = None,
+    specialize: Callable[..., tuple] | None = None,
 ) -> Differentiable:
     """``jax.custom_vjp``, plus ``jit`` and a forward mode derived from the backward rule.
 
@@ -63,6 +64,9 @@ def differentiable(
             the static arguments that gives one. ``vmap`` then folds into the examples before the
             rule is applied. The core's arrays, flattened, are in the operation's order, and its
             results are the first of the operation's.
+        specialize: For a rule whose one kernel gives several cotangents, so that JAX cannot drop
+            one. It takes the arguments, with a boolean in each array's place for whether its
+            cotangent is wanted, and returns the static arguments for the rule.
     """
     count, name = len(static), function.__name__
     if static != tuple(range(count)):
@@ -90,8 +94,13 @@ def differentiable(
         return settled(on_arrays(function)(*args), args[count:])
 
     def jvp(*args: Any) -> tuple[Any, Any]:
-        y, tangent = jvp_from_vjp(name, partial(reverse_mode, *args[:count]), *args[count:])
-        return settled(y, args[count]), tangent
+        options, (primals, tangents) = args[:count], args[count:]
+        wanted = jax.tree.map(is_live, tangents)
+        # With none wanted, the rule is left whole for an enclosing derivative.
+        if specialize is not None and any(jax.tree.leaves(wanted)):
+            options = specialize(*options, *wanted)
+        y, tangent = jvp_from_vjp(name, partial(reverse_mode, *options), primals, tangents)
+        return settled(y, primals), tangent
 
     def defvjp(fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         def typed_fwd(*args: Any) -> tuple[Any, Any]:

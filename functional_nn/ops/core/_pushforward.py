@@ -23,13 +23,18 @@ def has_tangent(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_live(tangent: Any) -> bool:
+    """Whether a tangent can be other than zero."""
+    return type(tangent) is not SymbolicZero and has_tangent(tangent)
+
+
 def jvp_from_vjp(
     name: str, function: Callable[..., Any], primals: Any, tangents: Any
 ) -> tuple[Any, Any]:
     """The JVP rule of ``function``, a ``custom_vjp``, given symbolic zeros."""
     xs, structure = jax.tree.flatten(primals)
     ts = jax.tree.leaves(tangents)
-    live = [i for i, t in enumerate(ts) if type(t) is not SymbolicZero and has_tangent(t)]
+    live = [i for i, t in enumerate(ts) if is_live(t)]
 
     def call(*leaves: Array) -> tuple[list[Array], Any]:
         y = function(*jax.tree.unflatten(structure, leaves))

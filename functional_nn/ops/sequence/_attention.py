@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import Precision, accumulator
@@ -122,7 +122,7 @@ def dot_product_attention(
         resolve_precision(op, precision, query),
         implementation,
     )
-    return _attention(options, x, drop)
+    return _attention(options, x.either_bias is not None, x, drop)
 
 
 def _scores_shape(op: str, query: Array, key: Array, value: Array) -> Shape:
@@ -157,13 +157,20 @@ def as_reach(op: str, causal: bool, window: Window) -> Reach:
     return before, 0 if causal else after
 
 
-@partial(differentiable, static=(0,))
-def _attention(options: _Options, x: kernels.Operands, drop: DropoutMask | None) -> Array:
-    return _attention_fwd(options, x, drop)[0]
+def _as_wanted(options: _Options, _: bool, wanted: kernels.Operands, drop: Any) -> tuple:
+    """A constant bias needs no gradient, which would take an array of all the scores."""
+    return options, bool(wanted.either_bias)
+
+
+@partial(differentiable, static=(0, 1), specialize=_as_wanted)
+def _attention(
+    options: _Options, learns_bias: bool, x: kernels.Operands, drop: DropoutMask | None
+) -> Array:
+    return _attention_fwd(options, learns_bias, x, drop)[0]
 
 
 def _attention_fwd(
-    options: _Options, x: kernels.Operands, drop: DropoutMask | None
+    options: _Options, learns_bias: bool, x: kernels.Operands, drop: DropoutMask | None
 ) -> tuple[Array, tuple]:
     if drop is not None:
         weights = x.query.shape[2] * x.query.shape[1] * x.key.shape[1]
@@ -173,9 +180,9 @@ def _attention_fwd(
     return results[0], (x, results)
 
 
-def _attention_bwd(options: _Options, residuals: tuple, dy: Array) -> tuple:
+def _attention_bwd(options: _Options, learns_bias: bool, residuals: tuple, dy: Array) -> tuple:
     x, results = residuals
-    if x.either_bias is None:
+    if not learns_bias:
         return kernels.Operands(*kernels.gradients(*x, *results, dy, **options._asdict())), None
     *gradients, dscores = kernels.all_gradients(
         *x, *results, dy, of_scores=True, **options._asdict()

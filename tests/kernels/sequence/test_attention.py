@@ -69,6 +69,37 @@ def test_float32(name):
     assert errors(*CASES[name]).max() < 2e-6
 
 
+def test_a_constant_bias_needs_no_array_of_scores():
+    sizes, shape, options = CASES["padded"]
+    dy, *arrays = operands(sizes, shape)
+
+    def loss(q, k, v, bias, implementation="pallas"):
+        y = ops.dot_product_attention(q, k, v, bias=bias, **options, implementation=implementation)
+        return (y * dy).sum()
+
+    def lowered(*wanted):
+        return jax.jit(jax.grad(loss, wanted)).lower(*arrays)
+
+    constant, scores = lowered(0, 1, 2), "tensor<3x2x21x70xf32>"
+    assert scores not in constant.as_text()
+    assert scores in lowered(0, 3).as_text()
+    want = run_once(jax.grad(partial(loss, implementation="xla"), (0, 1, 2, 3)), *arrays)
+    assert max(map(relative_error, constant.compile()(*arrays), want[:3])) < 2e-6
+
+
+def test_a_bias_that_is_constant_in_one_derivative_varies_in_the_next():
+    _, q, k, v, bias = operands((1, 3, 4, 1, 1, 2, 2), (3, 4))
+
+    def mixed_derivative(attention):
+        def slope(bias):
+            return jax.grad(lambda q: attention(q, k, v, bias=bias[None, None]).sum())(q).sum()
+
+        return run_once(jax.grad(slope), bias)
+
+    got, want = map(mixed_derivative, (ops.dot_product_attention, jax.nn.dot_product_attention))
+    assert relative_error(got, want) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("grouped", np.float32), ("window", jnp.bfloat16), ("plain", np.float16)]
 )
