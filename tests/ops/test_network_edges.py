@@ -186,3 +186,14 @@ def test_gradient_through_vmap_keeps_one_copy_of_the_weights():
     program = jax.jit(jax.grad(loss)).lower(table, symbols).compile()
     assert program.memory_analysis().temp_size_in_bytes < 10 * table.nbytes
     assert_array_equal(program(table, symbols)[:, 0], [110] * 20 + [80] * 10)
+
+
+@pytest.mark.parametrize("shapes", [((2, 3, 4), (2, 4, 5)), ((3, 4), (2, 4, 5)), ((3, 4), (4, 5))])
+def test_gemm_asks_for_its_precision_in_every_product(shapes):
+    def loss(a, b):
+        return ops.gemm(a, b, precision="highest").sum()
+
+    lowered = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*map(jnp.ones, shapes))
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)

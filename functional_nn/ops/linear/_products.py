@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.blocks.precision import Precision, accumulator, wide
+from fnn_kernels.blocks.precision import Precision, accumulator, for_xla, wide
 from fnn_kernels.linear import batched
 from fnn_kernels.linear.dense import Layer
 from jax import Array, lax
@@ -23,13 +23,6 @@ from functional_nn.ops.core._numerics import as_rows, sum_to_shape
 from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
 from functional_nn.ops.linear._dense import project
 from functional_nn.ops.pointwise._arithmetic import add
-
-
-def _affine(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """``a @ b + bias``, rounded to half precision only at the end."""
-    dtype = jnp.result_type(a, b) if bias is None else jnp.result_type(a, b, bias)
-    y = jnp.matmul(a, b, preferred_element_type=accumulator(dtype))
-    return (y if bias is None else y + bias).astype(dtype)
 
 
 @compiled
@@ -90,7 +83,7 @@ def outer(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = as_floating("outer", a, "a"), as_floating("outer", b, "b")
     check_rank("outer", a, 1, "a")
     check_rank("outer", b, 1, "b")
-    return _gemm(a[:, None], b[None], None)
+    return _gemm("default", a[:, None], b[None], None)
 
 
 def _product(
@@ -133,7 +126,7 @@ def _product(
         stacks = (lax.collapse(x, 0, len(batch)).astype(working) for x in (a, b))
         y = _batched(products, transpose_a, transpose_b, *stacks).reshape(shape)
         return y if bias is None else add(y, bias).astype(dtype)
-    return _gemm(left, right, bias).reshape(shape)
+    return _gemm(products, left, right, bias).reshape(shape)
 
 
 @partial(differentiable, static=(0, 1, 2))
@@ -161,25 +154,28 @@ def _batched_bwd(
 _batched.defvjp(_batched_fwd, _batched_bwd)
 
 
-@differentiable
-def _gemm(a: Array, b: Array, bias: Array | None) -> Array:
-    return _affine(a, b, bias)
+@partial(differentiable, static=(0,))
+def _gemm(precision: Precision, a: Array, b: Array, bias: Array | None) -> Array:
+    """``a @ b + bias``, rounded to half precision only at the end."""
+    dtype = jnp.result_type(a, b) if bias is None else jnp.result_type(a, b, bias)
+    y = jnp.matmul(a, b, precision=for_xla(precision), preferred_element_type=accumulator(dtype))
+    return (y if bias is None else y + bias).astype(dtype)
 
 
-def _gemm_fwd(a: Array, b: Array, bias: Array | None) -> tuple[Array, tuple]:
-    return _gemm(a, b, bias), (a, b, bias)
+def _gemm_fwd(precision: Precision, *operands: Any) -> tuple[Array, tuple]:
+    return _gemm(precision, *operands), operands
 
 
-def _gemm_bwd(residuals: tuple, dy: Array) -> tuple[Array, Array, Array | None]:
+def _gemm_bwd(precision: Precision, residuals: tuple, dy: Array) -> tuple:
     a, b, bias = residuals
     dbias = None if bias is None else sum_to_shape(dy, bias.shape)
-    return _product_like(a, dy, b.mT), _product_like(b, a.mT, dy), dbias
+    return _product_like(a, dy, b.mT, precision), _product_like(b, a.mT, dy, precision), dbias
 
 
 _gemm.defvjp(_gemm_fwd, _gemm_bwd)
 
 
-def _product_like(operand: Array, a: Array, b: Array) -> Array:
+def _product_like(operand: Array, a: Array, b: Array, precision: Precision) -> Array:
     """``a @ b`` summed to ``operand``'s shape, without storing a product for each batch entry."""
     if a.shape[-1] == 1:  # XLA's product is slow on these.
         return sum_to_shape(wide(a) * b, operand.shape)
@@ -198,5 +194,6 @@ def _product_like(operand: Array, a: Array, b: Array) -> Array:
         squeezed(b),
         [*labels(b), inner, column],
         [*labels(operand), row, column],
+        precision=for_xla(precision),
         preferred_element_type=accumulator(jnp.result_type(a, b)),
     ).reshape(operand.shape)
