@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from functional_nn import ops
-from functional_nn.layers._arguments import check_rngs, promoted
+from functional_nn.layers._arguments import check_dtypes, check_rngs, promoted
 from functional_nn.layers._dropout import Dropout
 from functional_nn.ops.core._precision import PrecisionLike
 from functional_nn.ops.pointwise._named_activations import activation_function
@@ -50,6 +50,7 @@ class Dense(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         check_rngs(self, rngs)
+        check_dtypes(self, dtype, param_dtype)
         activation_function("Dense", activation)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.dtype, self.precision = activation, dtype, precision

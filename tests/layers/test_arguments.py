@@ -45,3 +45,9 @@ def test_embedding_gives_its_dtype_and_keeps_its_table_wide():
     assert layer.embedding.dtype == jnp.float32
     with pytest.raises(TypeError, match="Embedding: param_dtype=int32"):
         layers.Embedding(5, 3, param_dtype=jnp.int32, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("kind", [layers.Dense, layers.FeedForward, layers.MultiHeadAttention])
+def test_dense_layers_refuse_integer_parameters(kind):
+    with pytest.raises(TypeError, match="param_dtype=int32"):
+        kind(4, 2, param_dtype=jnp.int32, rngs=nnx.Rngs(0))
