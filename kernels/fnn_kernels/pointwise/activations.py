@@ -33,9 +33,6 @@ class Activation(NamedTuple):
         y = self.value(x)
         return y, self.backward(y if self.from_output else x, jnp.ones_like(x))
 
-    def slope(self, x: Array) -> Array:
-        return self.value_and_slope(x)[1]
-
 
 def identity(x: Array) -> Array:
     return x
