@@ -15,4 +15,8 @@ def import_extra(name: str, extra: str) -> ModuleType:
         ) from None
 
 
-_PACKAGES = {"onnx": "onnx onnxruntime", "translate": "sentencepiece sacrebleu"}
+_PACKAGES = {
+    "onnx": "onnx onnxruntime",
+    "text": "'tokenizers<1'",
+    "translate": "sentencepiece sacrebleu",
+}
