@@ -12,7 +12,7 @@ from typing import Any
 from functional_nn import training
 from functional_nn._wording import exists
 from functional_nn.training.reports._lines import after_files, as_cells, number_lines
-from functional_nn.training.reports._tables import check_table_path, write_table
+from functional_nn.training.reports._tables import cell_texts, check_table_path, write_table
 
 _LINES_A_WRITE = 4096  # Standard output may be unbuffered.
 
@@ -74,9 +74,7 @@ def _lines(
     if not kept:
         return lines
     cells = [
-        as_cells([name] * options.probabilities + texts.to_pylist())
-        for name, texts in (
-            (name, each.cast("string").fill_null("")) for name, each in kept.items()
-        )
+        as_cells([name] * options.probabilities + cell_texts(column).to_pylist())
+        for name, column in kept.items()
     ]
     return map("\t".join, zip(*cells, lines, strict=True))

@@ -22,7 +22,7 @@ from functional_nn.training.engine._devices import Devices
 from functional_nn.training.engine._initial import abstract_model
 from functional_nn.training.engine._step import Evaluator, measure_batch
 from functional_nn.training.reports._display import describe_metrics
-from functional_nn.training.reports._tables import joined
+from functional_nn.training.reports._tables import joined, stacked
 from functional_nn.training.storage._folder import CHECKPOINT, CONFIG, RESULT, TASK, WEIGHTS
 from functional_nn.training.storage._saved import (
     check_fit,
@@ -96,8 +96,7 @@ class Run:
             return tuple(inputs), {}
         tables, kept = tuple(map(self.task.open_table, inputs)), {}
         for name in [names] if isinstance(names, str) else names:
-            parts = [pa.table({name: table.column(table.name_of(name))}) for table in tables]
-            kept[name] = pa.concat_tables(parts, promote_options="permissive")[name]
+            kept[name] = stacked([table.column(table.name_of(name)) for table in tables])
         return tables, kept
 
     def evaluate(self, *inputs: Any, precision: Precision = "float32") -> dict[str, float]:

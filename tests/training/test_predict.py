@@ -58,6 +58,19 @@ def test_kept_columns_join_back_and_stay_text(run, fnn, tmp_path):
     assert "must end in .csv" in fnn(*command, "--out", "out.txt")[2]
 
 
+def test_kept_columns_of_any_type_are_written_as_they_read(run, fnn, tmp_path):
+    typed = {"id": [12345678901234.0, None], "tags": [["a"], None], "size": [1.0, 2.0]}
+    pyarrow.parquet.write_table(pyarrow.table(typed | {"colour": ["red"] * 2}), "new.parquet")
+    command = ("predict", run.folder, "new.parquet", "--keep", "id")
+    want = [["12345678901234", "['a']"], ["", ""]]
+    lines = fnn(*command, "--keep", "tags")[1].splitlines()
+    assert [line.split("\t")[:2] for line in lines] == want
+    fnn(*command, "--keep", "tags", "--out", "out.csv")
+    assert [row[:2] for row in csv.reader((tmp_path / "out.csv").open())][1:] == want
+    lines = fnn(*command, "new.csv")[1].splitlines()
+    assert [line.split("\t")[0] for line in lines] == ["12345678901234", "", "007", "'=1+1", "-3"]
+
+
 def test_a_change_to_the_model_is_seen_by_the_next_prediction(run):
     run, row = training.load(run.folder), {"size": 3.0, "colour": "red"}
     before = run.predict(row).probabilities

@@ -1,6 +1,7 @@
 """Predictions as a table, and as the file that ``fnn predict --out`` writes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from fnn_kernels.files import write_atomically
 
 from functional_nn.data import are_numbers
+from functional_nn.data.tables._table import stripped_text
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = r"^[=+\-@\t\r]."
@@ -22,6 +24,20 @@ def joined(kept: Mapping[str, Any], predicted: Mapping[str, Any]) -> pa.Table:
             name = f"new_{name}"
         columns[name] = column
     return pa.table(columns)
+
+
+def stacked(columns: Sequence[pa.Array]) -> pa.ChunkedArray:
+    """Several tables' columns as one, which is text if their types have nothing in common."""
+    parts = [pa.table({"": column}) for column in columns]
+    try:
+        return pa.concat_tables(parts, promote_options="permissive")[0]
+    except pa.ArrowTypeError:
+        return pa.chunked_array(map(cell_texts, columns))
+
+
+def cell_texts(column: Any) -> Any:
+    """A column of any type as text, which is empty where there is no value."""
+    return stripped_text(_without_exponents(column))
 
 
 def check_table_path(path: Path) -> None:
@@ -46,7 +62,16 @@ def write_table(table: pa.Table, path: Path) -> None:
     write_atomically(path, sink.getvalue())
 
 
+def _without_exponents(column: Any) -> Any:
+    """A workbook's long ids are floats, which Arrow would write as 1.2345678901e+10."""
+    if pa.types.is_floating(column.type):
+        with suppress(pa.ArrowInvalid):  # Unless all are whole.
+            return column.cast(pa.int64())
+    return column
+
+
 def _as_text(column: Any) -> Any:
+    column = cell_texts(column) if pa.types.is_nested(column.type) else _without_exponents(column)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if column.type not in (pa.string(), pa.large_string(), pa.string_view()):
