@@ -15,11 +15,10 @@ from functional_nn.training.tasks._task import Fraction, NonNegative, Positive
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
 from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
-from functional_nn.training.tasks.heads._options import SupervisedData
+from functional_nn.training.tasks.heads._options import Rows, SupervisedData
 
 # Not tuple[int, int]: msgspec 0.23 crashes on its union with a constrained int.
 _Pair = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=2)]
-_Rows = dict[str, tuple[Examples, np.ndarray]]
 # Takes the arguments of `split_rows`, up to its classes.
 Cutter = Callable[..., tuple[np.ndarray, np.ndarray, np.ndarray]]
 
@@ -66,7 +65,7 @@ class LabelledData(SupervisedData, frozen=True):
         seed: int,
         saved: Any = None,
         cutter: Cutter = data.split_rows,
-    ) -> _Rows:
+    ) -> Rows:
         """Each split's examples, and which rows of them it has."""
         pool, classes = splits["train"], None
         if problem == "classification":
@@ -77,7 +76,7 @@ class LabelledData(SupervisedData, frozen=True):
         cuts = {name: (pool, rows) for name, rows in zip(Splits._fields, cut, strict=True)}
         return cuts | own | {"train": cuts["train"]}
 
-    def new_task(self, problem: str, inputs: Any, rows: _Rows) -> ArrayTask:
+    def new_task(self, problem: str, inputs: Any, rows: Rows) -> ArrayTask:
         """A task whose head is learnt from the training rows."""
         if problem == "reconstruction":
             return Reconstruction(inputs)
