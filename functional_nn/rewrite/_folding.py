@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch.operation import dispatch_p
-from fnn_kernels.spatial.convolution import convolve
+from fnn_kernels.dispatch.operation import Operation, dispatch_p
+from fnn_kernels.normalization import batch_norm
+from fnn_kernels.spatial import convolution
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from functional_nn.rewrite import _jaxprs as jaxprs
-from functional_nn.rewrite._graph import Equation, Graph
+from functional_nn.rewrite._graph import Equation, Graph, is_view
 
 
 def with_norms_folded(flat: ClosedJaxpr, known: Sequence[bool]) -> ClosedJaxpr:
@@ -27,7 +28,7 @@ def with_norms_folded(flat: ClosedJaxpr, known: Sequence[bool]) -> ClosedJaxpr:
         if not varying.intersection(jaxprs.variables(equation.invars[1:])):
             if equation.primitive.name == "conv_general_dilated":
                 folds |= _of_lax(graph, equation, varying)
-            elif _is_operation(equation, "convolution"):
+            elif _is_operation(equation, convolution.result):
                 folds |= _of_operators(graph, equation, varying)
     return jaxprs.substituted(flat, folds)
 
@@ -64,25 +65,26 @@ def _of_lax(graph: Graph, conv: Equation, varying: set[Any]) -> dict[int, jaxprs
     return {id(steps[-1]): fold}
 
 
-def _is_operation(equation: Equation | None, name: str) -> bool:
+def _is_operation(equation: Equation | None, operation: Operation) -> bool:
     call = equation and equation.primitive is dispatch_p and equation.params["call"]
-    return bool(call and call.operation.name == name and not call.mapped)
+    return bool(call and call.operation == operation and not call.mapped)
 
 
 def _of_operators(graph: Graph, conv: Equation, varying: set[Any]) -> dict[int, jaxprs.Substitute]:
     """Our norm's residual and activation go into the convolution's kernel too."""
     y, options = conv.outvars[0], dict(conv.params["call"].options)
-    has_ending = any(map(options.get, ("activation", "transposed", "keeps")))
-    while view := graph.only_reader(y, "reshape"):
+    has_ending = any(map(options.get, ("activation", "transposed")))
+    channels = y.aval.shape[-1:]
+    while (view := graph.only_reader(y, "reshape")) and is_view(view):
         y = view.outvars[0]
     norm = graph.only_reader(y, dispatch_p.name)
-    if has_ending or conv.params["call"].present[3] or not _is_operation(norm, "batch_norm"):
+    if has_ending or conv.params["call"].present[3] or not _is_operation(norm, batch_norm.output):
         return {}
     assert norm is not None
     call = norm.params["call"]
     per_channel = [axis is None for axis in call.batch_axes()[0]]
     statistics = jaxprs.variables(x for x, own in zip(norm.invars, per_channel, strict=True) if own)
-    is_alike = [v.aval for v in norm.outvars] == [y.aval] and norm.invars[0] is y
+    is_alike = norm.invars[0] is y and y.aval.shape[-1:] == channels
     if not is_alike or varying.intersection(statistics) or conv.invars[1].aval.dtype != jnp.float32:
         return {}
     return {id(norm): partial(_fold_operators, conv, norm, per_channel)}
@@ -106,7 +108,7 @@ def _fold_operators(
     origin = sum(bias, jnp.zeros(result.shape[-1], jnp.float32))
     offset, gain = _offset_and_gain(affine, jnp.expand_dims(origin, range(operands[0].ndim - 1)))
     residuals = [x for x, own in zip(operands[1:], per_channel[1:], strict=True) if not own]
-    y = convolve(
+    y = convolution.convolve(
         x,
         kernel * gain[None, None, None],
         offset.reshape(-1),

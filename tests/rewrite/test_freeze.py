@@ -119,6 +119,29 @@ def test_batch_norm_is_folded_into_our_convolution():
     assert kernels(freeze(fn), x, residual) == 1
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_norm_of_flattened_images_is_not_folded(channels):
+    x, kernel = normal(2, 2, 2, 4), normal(1, 1, 4, channels)
+    mean, deviation = normal(2, 4 * channels)
+
+    def fn(x):
+        features = ops.conv2d(x, kernel).reshape(2, -1)
+        return ops.batch_norm(features, statistics=(mean, deviation**2))[0]
+
+    want = ((np.float64(x) @ kernel[0, 0]).reshape(2, -1) - mean) / np.sqrt(deviation**2 + 1e-5)
+    assert relative_error(freeze(fn)(x), want) < 1e-5
+
+
+def test_a_norms_gradient_is_not_taken_for_a_norm():
+    x, kernel, (mean, deviation) = normal(1, 2, 2, 4), normal(1, 1, 4, 3), normal(2, 4)
+
+    def loss(x):
+        y, _ = ops.batch_norm(x, statistics=(mean, deviation**2), activation="relu")
+        return (ops.conv_transpose2d(y, kernel) ** 2).sum()
+
+    assert relative_error(freeze(jax.grad(loss))(x), jax.jit(jax.grad(loss))(x)) < 1e-5
+
+
 def test_batch_norm_is_folded_into_a_stock_convolution():
     rngs, x = nnx.Rngs(0), normal(1, 8, 8, 4)
     model = nnx.Sequential(nnx.Conv(4, 8, (3, 3), rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu)
