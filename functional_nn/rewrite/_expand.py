@@ -72,8 +72,10 @@ class _Expansion:
         return jaxprs.bind(equation, operands)
 
     def _kernel(self, call: Call, operands: Sequence[Any]) -> Sequence[Any]:
-        shared = zip(operands, call.batch_axes()[0], strict=True)
-        is_frozen = all(self.is_known(x) for x, axis in shared if axis is None and np.ndim(x) > 1)
+        # A matrix that `vmap` maps is still in a weight's place.
+        own_axes = call.operation.batch.of_present(call.present).batch_in
+        places = zip(operands, call.batch_axes().batch_in, own_axes, strict=True)
+        is_frozen = all(self.is_known(x) for x, *axes in places if None in axes and np.ndim(x) > 1)
         options = dict(call.options)
         if self.quantizes and is_frozen and call.operation.name == "dense":
             options["precision"] = "highest" if options["precision"] == "highest" else "int8"

@@ -169,6 +169,12 @@ def test_int8_weights_are_prepared_once_even_in_a_loop(product, loop):
     assert kernels(frozen, x) == (2 if loop == "none" else 1)
 
 
+def test_a_mapped_argument_is_not_quantized_as_a_weight():
+    x, matrices = normal(2, 16, 96), normal(2, 96, 96)
+    frozen = freeze(jax.vmap(ops.dense), precision="int8")
+    assert relative_error(frozen(x, matrices), np.float64(x) @ matrices) < 4e-3
+
+
 def test_precisions():
     x, kernel = normal(16, 96), normal(96, 96)
     want = np.float64(x) @ kernel
