@@ -2,12 +2,14 @@
 
 import sys
 
+import jax
 import numpy as np
 import onnxruntime
 import pytest
+from flax import nnx
 from PIL import Image
 
-from functional_nn import training
+from functional_nn import layers, training
 from functional_nn.onnx import _elementwise
 from functional_nn.training import _train
 from functional_nn.training.tasks.heads._supervised import Supervised
@@ -108,6 +110,22 @@ def test_characters(tmp_path):
     run, description, call = exported(tmp_path, "shakespeare_gru", settings)
     symbols = np.array([[description["symbols"][letter] for letter in "abcba"]])
     np.testing.assert_allclose(call(symbols=symbols)["logits"], run.model(symbols), atol=1e-5)
+
+
+@pytest.mark.parametrize("looks_up", [True, False])
+def test_a_fitted_model_takes_integers_only_if_it_needs_them(tmp_path, looks_up):
+    rngs, x = nnx.Rngs(0), np.random.default_rng(0).integers(0, 9, (6, 2))
+    first = layers.Embedding(9, 2, rngs=rngs) if looks_up else lambda x: x[..., None] * np.ones(2)
+    model = nnx.Sequential(first, lambda x: x.mean(axis=1), layers.Dense(2, 2, rngs=rngs))
+    run = training.fit(model, x, np.arange(6) % 2, {"train.epochs": 0}, validation=0, quiet=True)
+    for name in ("model.onnx", "model.stablehlo"):
+        training.export(run, tmp_path / name)
+    x = x if looks_up else x.astype(np.float32)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (chances,) = session.run(["probabilities"], {"x": x})
+    np.testing.assert_allclose(chances, run.predict(x).probabilities, atol=1e-5)
+    program = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
+    np.testing.assert_allclose(jax.nn.softmax(program.call(x)), chances, atol=1e-5)
 
 
 def test_a_text_classifier_comes_with_its_tokenizer(tmp_path):

@@ -178,6 +178,8 @@ class Scaling(msgspec.Struct, frozen=True, tag="arrays", tag_field="kind"):
     # Whether the split kept copies together, which it must do again to find the same test split.
     groups_copies: bool = False
     framing: Framing = PLAIN
+    # Whether the model refuses floats, as one that looks tokens up does.
+    needs_integers: bool = False
 
     @classmethod
     def learn(cls, examples: Examples, rows: np.ndarray) -> "Scaling":

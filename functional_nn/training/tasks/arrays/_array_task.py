@@ -52,7 +52,8 @@ class ArrayTask(Task, frozen=True):
         return model(self.inputs.normalize(*inputs))
 
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return (jax.ShapeDtypeStruct((batch, *self.input_shape), jnp.float32),)
+        dtype = jnp.int32 if getattr(self.inputs, "needs_integers", False) else jnp.float32
+        return (jax.ShapeDtypeStruct((batch, *self.input_shape), dtype),)
 
     def from_raw(self, model: Any, *inputs: Array) -> Any:
         if not isinstance(self.inputs, Columns):
@@ -82,7 +83,7 @@ class ArrayTask(Task, frozen=True):
 
     def example_inputs(self, count: int) -> list[np.ndarray]:
         (noise,), (mean, scale) = Task.example_inputs(self, count), self._scaling()
-        return [noise * scale + mean]
+        return [(noise * scale + mean).astype(noise.dtype)]
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
         kann.save([*self.kann_opening(), model], path, input_shape=self.input_shape)

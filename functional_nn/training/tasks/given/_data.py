@@ -44,10 +44,12 @@ class GivenData(LabelledData, frozen=True):
     Attributes:
         standardize: Whether a regressor learns its targets standardised.
         width: How many values the model gives for one example.
+        needs_integers: Whether the model refuses floats, so that an exported file must too.
     """
 
     standardize: bool = False
     width: int = 0
+    needs_integers: bool = False
 
     def prepare_given(
         self,
@@ -87,6 +89,7 @@ class GivenData(LabelledData, frozen=True):
         is_plain = is_array and first.ndim > 1 and not criteria.metrics
         if is_plain and not any(map(_streams, parts.values())):
             named = {name: Examples(f"The {name} data", *_sample(p)) for name, p in parts.items()}
+            section = replace(section, needs_integers=_needs_integers(model, first))
             return section.prepare_examples(section._named_by_position(named), seed, saved)
         if _streams(parts["train"]) and self.class_weights == "balanced":
             raise ValueError("A source of batches is not counted. Give class_weights as a dict.")
@@ -99,7 +102,7 @@ class GivenData(LabelledData, frozen=True):
         return task, _splits(task, parts, {name: own for name, (_, own) in rows.items()})
 
     def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
-        return Scaling(pool.x.shape[1:], pixels=False)
+        return Scaling(pool.x.shape[1:], pixels=False, needs_integers=self.needs_integers)
 
     def problem(self, pool: Examples, saved: Any) -> str:
         if self.width == 1 and self.task == "auto" and saved is None:
@@ -182,3 +185,13 @@ def _output_shape(model: nnx.Module, x: Any) -> tuple[int, ...]:
     if not isinstance(outputs, jax.ShapeDtypeStruct):
         raise ValueError("The model gives several arrays, so it needs a loss of your own: loss=.")
     return outputs.shape[1:]
+
+
+def _needs_integers(model: nnx.Module, x: np.ndarray) -> bool:
+    if x.dtype.kind not in "iu":
+        return False
+    try:
+        _output_shape(model, x.astype(np.float32))
+    except (TypeError, ValueError, IndexError):
+        return True
+    return False
