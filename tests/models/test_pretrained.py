@@ -82,6 +82,12 @@ def test_the_tokenizer_cuts_and_pads_for_the_network(tmp_path):
         models.pretrained_encoder(tmp_path)(np.zeros((1, 13), int))
 
 
+def test_a_later_tokenizers_is_refused_with_the_command_that_mends_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"1\.0\.1 is installed: pip install 'tokenizers<1'"):
+        models.pretrained_tokenizer(checkpoints.sentence_encoder(tmp_path))
+
+
 @pytest.mark.parametrize(("family", "seen"), [("vit", 8), ("dinov2", 0), ("dinov2", 16)])
 def test_a_vit_gives_logits_or_else_its_class_token(family, seen, tmp_path):
     tensors, config = checkpoints.vit(family)

@@ -112,7 +112,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
     if (folder / "tokenizer.json").is_file():
         content = (folder / "tokenizer.json").read_bytes()
     elif (folder / "vocab.txt").is_file():
-        kind = import_extra("tokenizers", "text").BertWordPieceTokenizer
+        kind = _tokenizers().BertWordPieceTokenizer
         content = kind(str(folder / "vocab.txt"), lowercase=own.do_lower_case).to_str().encode()
     else:
         raise FileNotFoundError(f"{checkpoint.source} has no tokenizer.json or vocab.txt.")
@@ -132,6 +132,17 @@ def read_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
 def parse_tokenizer(content: bytes, origin: str | Path) -> "Tokenizer":
     """The tokeniser in the contents of a ``tokenizer.json``."""
     try:
-        return import_extra("tokenizers", "text").Tokenizer.from_buffer(content)
+        return _tokenizers().Tokenizer.from_buffer(content)
     except ValueError as error:
         raise ValueError(f"{origin}: tokenizer.json cannot be used: {error}.") from None
+
+
+def _tokenizers() -> Any:
+    """The package. Another one may have installed its version 1, which has another interface."""
+    package = import_extra("tokenizers", "text")
+    if not package.__version__.startswith("0."):
+        raise ImportError(
+            f"This needs tokenizers below version 1, but {package.__version__} is installed: "
+            "pip install 'tokenizers<1'"
+        )
+    return package
