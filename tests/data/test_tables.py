@@ -309,6 +309,14 @@ def test_leading_zeros_make_a_code(tmp_path):
     assert unscaled(learn(table), tmp_path, "zip,n\n1234,0\n") == [[1, 0, 0]]
 
 
+def test_a_long_code_is_the_same_as_text_and_as_a_float(tmp_path):
+    codes = [4006381333931, 50000000000] * 2
+    text = read(tmp_path, "code,y\n" + "".join(f"{code},0\n" for code in codes))
+    floats = data.table_from({"code": np.float64(codes), "y": [0] * 4})
+    for trained, given in ((text, floats), (floats, text)):
+        assert encode(learn(trained, text=["code"]), given).tolist() == [[1, 0], [0, 1]] * 2
+
+
 def test_identifiers_are_not_learnt_from(tmp_path):
     rows = [f"{n * 7919 % 1000},{n + 500},{n % 3},{1990 + n},{n * n},{n // 15}" for n in range(30)]
     table = read(tmp_path, "\n".join(["CustomerID,no,shop_id,year,paid,y", *rows]))

@@ -48,6 +48,8 @@ def category_key(cell: str, *, literal: bool = False) -> str:
 
 def code_key(key: str) -> str:
     """The same for a code such as 01234 and for what a data frame makes of it: 1234 or 1234.0."""
+    if re.fullmatch(r"\d(\.\d+)?e\+1[0-5]", key) and float(key).is_integer():
+        return str(int(float(key)))  # Arrow writes a float of over ten digits with an exponent.
     match = re.fullmatch(r"0*(\d+)(\.0)?", key)
     return match[1] if match else key
 
