@@ -72,6 +72,13 @@ def test_a_text_run_learns_and_then_needs_only_its_folder(tmp_path, caplog):
     np.testing.assert_allclose(packed.probabilities, odds / odds.sum(1)[:, None], atol=1e-5)
 
 
+def test_na_is_a_class_of_a_target_that_is_listed_as_text(tmp_path):
+    rows = [(text, "NA" if mood == "bad" else mood) for text, mood in REVIEWS]
+    run = train_on_text(tmp_path, rows, data__text_columns=["mood"], train__epochs=0)
+    assert run.task.classes == ["NA", "good"]
+    assert training.load(run.folder).evaluate() == pytest.approx(run.result["test"])
+
+
 def test_with_everything_frozen_the_network_runs_once_and_stays_as_it_was(tmp_path, monkeypatch):
     traces, original = [], models.TextEncoder.packed_features
     monkeypatch.setattr(

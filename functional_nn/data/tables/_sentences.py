@@ -38,16 +38,24 @@ class Sentences(msgspec.Struct, frozen=True):
         texts: One column, or the two of a pair.
         targets: One column, or one for each label or number.
         separator: What stands between the labels, if the one target column lists several.
+        literal: Whether the user has said that the target is text, so that NA is a class.
     """
 
     layout: Columns
     texts: list[str]
     targets: list[str]
     separator: str | None = None
+    literal: bool = False
 
     @classmethod
     def find(
-        cls, table: Table, text: Names, target: Names, task: str, separator: str | None
+        cls,
+        table: Table,
+        text: Names,
+        target: Names,
+        task: str,
+        separator: str | None,
+        text_columns: Names = None,
     ) -> "Sentences":
         """From what the user has said, and otherwise from the cells."""
         texts, targets = _named(table, text), _named(table, target)
@@ -60,11 +68,12 @@ class Sentences(msgspec.Struct, frozen=True):
                 f"{table.path} needs a target column beside the text in {listing(texts)}. "
                 "Check data.target and data.text."
             )
-        as_text = task != "regression" and table.holds_codes(targets[0])
+        literal = targets[0] in _named(table, text_columns)
+        as_text = literal or (task != "regression" and table.holds_codes(targets[0]))
         if len(targets) == 1 and not separator and task in ("auto", "multilabel"):
             separator = _separator(table, targets[0], is_asked=task == "multilabel")
         layout = replace(Columns.like(table, texts, targets[0]), text_target=as_text)
-        return cls(layout, texts, targets, separator)
+        return cls(layout, texts, targets, separator, literal)
 
     def describe(self) -> str:
         """A line that names the text's columns."""
@@ -82,7 +91,8 @@ class Sentences(msgspec.Struct, frozen=True):
         if len(self.targets) == 1 and not self.separator:
             if labels or problem == "regression":
                 return self.layout.labelled(table, labels)
-            return labelled_rows(table, self.targets[0], as_text=self.layout.text_target)
+            as_text, literal = self.layout.text_target, self.literal or None
+            return labelled_rows(table, self.targets[0], as_text=as_text, literal=literal)
         names: Sequence[str] | None = self.targets
         if self.separator:
             y, names = _listed_labels(table, self.targets[0], self.separator, labels)

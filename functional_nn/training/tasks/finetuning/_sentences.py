@@ -161,6 +161,7 @@ class SentenceData(LabelledData, frozen=True, tag="sentences"):
 
     text: _Names = None
     target: _Names = None
+    text_columns: tuple[str | int, ...] = ()
     separator: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     max_length: Annotated[int, msgspec.Meta(ge=8)] | None = None
     header: bool | None = None
@@ -216,7 +217,8 @@ class SentenceData(LabelledData, frozen=True, tag="sentences"):
             table = data.table_from(source, Path("The data frame"))
         if saved:
             return saved.columns, table
-        return Sentences.find(table, self.text, self.target, self.task, self.separator), table
+        said = self.text, self.target, self.task, self.separator, self.text_columns
+        return Sentences.find(table, *said), table
 
     def _problem(self, columns: Sentences, pool: data.Examples, saved: Any) -> str:
         possible = ["classification", "regression"]
