@@ -42,7 +42,10 @@ from functional_nn.training.tasks._flat import Arrays, FlatModel, to_host
 from functional_nn.training.tasks._task import Task
 
 # What a resumed run may set anew. Data may move, since the checkpoint has its checksum.
-_CHANGEABLE = ("threads", ".epochs", ".steps", ".patience", "_seconds", ".tensorboard", "path")
+_CHANGEABLE = (
+    *("threads", ".epochs", ".steps", ".patience"),
+    *(".precision", "_seconds", ".tensorboard", "path"),
+)
 
 
 def train(
