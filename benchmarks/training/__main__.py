@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
-from matplotlib.figure import Figure
 
 from benchmarks.timing import geometric_mean, race
 from benchmarks.training.workloads import TUNED, UNTUNED, steps
@@ -44,26 +43,6 @@ def floor_flops(workload):
     return 2 * (3 * sum(counts) - (0 if workload.reads_symbols else counts[0]))
 
 
-def draw_chart(times, path):
-    """Each contestant's speed on each workload, as a multiple of the faster peer's."""
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(times))
-    ms = np.array(list(times.values()))
-    speeds = ms[:, 1:].min(1, keepdims=True) / ms
-    colours = {"functional-nn": "#1f6fb4", "PyTorch": "#e08a3c", "Stock Flax": "#9a9a9a"}
-    for i, (label, colour) in enumerate(colours.items()):
-        axes.bar(places + (i - 1) * 0.27, speeds[:, i], 0.27, label=label, color=colour)
-    axes.bar_label(axes.containers[0], fmt="%.1fx")
-    axes.set(
-        xticks=places,
-        xticklabels=list(times),
-        ylabel="Training steps per second,\nover the faster peer's",
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=120)
-
-
 def contestants_for(workload, narrow):
     """Each framework's steps. PyTorch has one for each layout of images."""
     layouts = [torch.channels_last, *[torch.contiguous_format] * (len(workload.inputs) == 4)]
@@ -80,7 +59,7 @@ def report_speed(workloads, rounds, peak_gflops, precisions):
     gains = [f"Speed-up{', 16 bits' * narrow}" for narrow in precisions]
     columns = ["Workload", *names, *gains, "Of floor", "MB", "Flax's"]
     print(f"Milliseconds for a step.\n\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
-    ratios, times = [], {}
+    ratios = []
     for name, workload in workloads.items():
         contestants = {}
         for narrow in precisions:
@@ -95,7 +74,6 @@ def report_speed(workloads, rounds, peak_gflops, precisions):
                 for narrow in precisions
             ]
         )
-        times[name] = ms[0]
         ratios.append([ms[: i + 1, 1:].min() / ms[i, 0] for i in range(len(ms))])
         floor = floor_flops(workload) / peak_gflops / 1e6
         cells = [*(f"{t:.3g}" for t in ms.flat), *(f"{ratio:.2f}x" for ratio in ratios[-1])]
@@ -106,7 +84,6 @@ def report_speed(workloads, rounds, peak_gflops, precisions):
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
     print(f"\nGeometric mean: {', and in 16 bits '.join(means)}")
-    return times
 
 
 def report_losses(workloads):
@@ -129,7 +106,6 @@ def main():
     parser.add_argument("--losses", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak", type=float, default=205, help="the machine's GFLOP/s")
-    parser.add_argument("--chart", help="a picture file to draw the speeds in")
     arguments = parser.parse_args()
     table = UNTUNED if arguments.untuned else TUNED
     if unknown := set(arguments.names) - set(table):
@@ -139,9 +115,7 @@ def main():
         report_losses(workloads)
     else:
         precisions = [False] if arguments.float32 else [False, True]
-        times = report_speed(workloads, arguments.rounds, arguments.peak, precisions)
-        if arguments.chart:
-            draw_chart(times, arguments.chart)
+        report_speed(workloads, arguments.rounds, arguments.peak, precisions)
 
 
 if __name__ == "__main__":
