@@ -18,6 +18,7 @@ from tests.ops.table import families
 FAMILIES = families()
 IMAGES = jax.ShapeDtypeStruct((8, 16, 16, 3), np.float32)
 TOKENS = jax.ShapeDtypeStruct((8, 16), np.int32)
+BLOCK = {"features": 32, "heads": 2, "inner": 64, "depth": 1}
 MODELS = {
     "MLP": (((16, 16, 3), 10), {"dropout": 0.1}, [IMAGES]),
     "CNN": (((16, 16, 3), 10), {"batch_norm": True}, [IMAGES]),
@@ -26,6 +27,11 @@ MODELS = {
     "Autoencoder": (((16, 16, 3),), {}, [IMAGES]),
     "VAE": (((16, 16, 3),), {}, [IMAGES]),
     "CharacterRNN": ((50,), {"cell": "lstm"}, [TOKENS]),
+    "TableEnsemble": ((2, 3), {"categories": [5]}, [jax.ShapeDtypeStruct((8, 3), np.float32)]),
+    "TransformerBlock": ((16, 2, 32), {}, [jax.ShapeDtypeStruct((8, 16, 16), np.float32)]),
+    "Decoder": ((50, 16), BLOCK, [TOKENS]),
+    "TextEncoder": ((50,), BLOCK, [TOKENS]),
+    "VisionTransformer": ((), BLOCK | {"image_size": 16, "patch": 4}, [IMAGES]),
     "TreeLSTM": ((50, 5), {}, [TOKENS] * 3),
     "GRUTranslator": ((50,), {}, [TOKENS] * 2),
     "Transformer": ((50,), {"encoder_depth": 1, "decoder_depth": 1}, [TOKENS] * 2),

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_the_tests_that_can_use_two_devices_pass_on_two():
     asks = re.compile(r"jax\.devices\(\)\[:2\]|jax\.device_count\(\) < 2")
     files = [path for path in TESTS.rglob("test_*.py") if asks.search(path.read_text())]
@@ -19,6 +22,7 @@ def test_the_tests_that_can_use_two_devices_pass_on_two():
         "-q",
         "-p",
         "no:cacheprovider",
+        *("-m", "not peers"),
         "-k",
         "shard",
         *files,

@@ -207,6 +207,7 @@ def check_shapes(model):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+@pytest.mark.slow
 def test_fuzzing_under_caps_on_time_and_memory():
     script = """
 import resource

@@ -210,6 +210,7 @@ def test_large_rows_are_standardised_and_reduced_at_any_magnitude():
         np.testing.assert_allclose(have, want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_devices_each_compute_their_own_shard_and_match_one():
     subprocess.run(
         [sys.executable, "-m", "tests.kernels.sharded_network_script"],

@@ -53,7 +53,8 @@ EXACT = [
 
 def test_all_sixty_modes():
     def every_mode(floats, exact):
-        arity = {mode: len(inspect.signature(MODES[mode][0]).parameters) for mode in AT_FLOATS}
+        parameters = {mode: inspect.signature(MODES[mode][0]).parameters for mode in AT_FLOATS}
+        arity = {mode: len(names.keys() - {"approximate"}) for mode, names in parameters.items()}
         return (
             {mode: ops.elemwise(mode, *floats[: arity[mode]]) for mode in AT_FLOATS},
             [ops.elemwise(row[0], *operands) for row, operands in zip(EXACT, exact, strict=True)],

@@ -48,7 +48,7 @@ def test_overrides_take_the_type_of_their_key():
         ("optimizer.learning_rate=nan", "optimizer.learning_rate = nan"),
         ("optimizer.name=lion", "optimizer.name = 'lion': choose from sgd, adam,"),
         ("data.name=mnst", "data.name = 'mnst': choose from digits, mnist,"),
-        ("model.kind=vgg", "model.kind = 'vgg': choose from mlp, cnn,"),
+        ("model.kind=vgg", "model.kind = 'vgg': choose from mlp, table_ensemble, cnn,"),
         ("version=2", "version = 2: choose from 1."),
         ("epochs", "Write KEY=VALUE"),
     ],

@@ -35,7 +35,7 @@ def is_reused(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_a_damaged_or_foreign_entry_is_compiled_again(is_reused, tmp_path, monkeypatch):
     assert [is_reused(), is_reused()] == [False, True]
-    (entry,) = (tmp_path / "programs").iterdir()
+    (entry,) = (tmp_path / "kernels/programs").iterdir()
     good = entry.read_bytes()
     for damaged in (good[:-9], good[:-9] + bytes([good[-9] ^ 1]) + good[-8:]):
         entry.write_bytes(damaged)
@@ -53,4 +53,4 @@ def test_the_cache_is_bounded_and_can_be_turned_off(is_reused, tmp_path, monkeyp
     assert [is_reused("d"), is_reused("d")] == [False, False]
     jax.config.update("jax_enable_compilation_cache", False)
     assert not is_reused("b")
-    assert len(list((tmp_path / "programs").iterdir())) == 2
+    assert len(list((tmp_path / "kernels/programs").iterdir())) == 2

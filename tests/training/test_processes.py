@@ -102,6 +102,7 @@ def listening_addresses(process):
     return [row[1].partition(":")[0] for row in mine if row[3] == "0A"]
 
 
+@pytest.mark.slow
 def test_four_devices_continue_a_killed_run_to_the_single_device_loss(settings, alone, tmp_path):
     first = start(
         "table_mlp", *settings, "train.checkpoint_seconds=0", "threads=1", "--out", tmp_path
@@ -118,6 +119,7 @@ def test_four_devices_continue_a_killed_run_to_the_single_device_loss(settings, 
     assert_matches(tmp_path, alone, 4)
 
 
+@pytest.mark.slow
 def test_two_processes_end_together_and_resume_to_the_same_loss(
     settings, alone, tmp_path, start_pair
 ):

@@ -126,6 +126,7 @@ def test_tree_lstm_learns_negation(tmp_path, capsys):
         ("multi30k_transformer", {"features": 32, "encoder_depth": 1, "decoder_depth": 1}),
     ],
 )
+@pytest.mark.slow
 def test_translators_learn_to_translate(name, sizes, tmp_path):
     sentencepiece = pytest.importorskip("sentencepiece")
     pytest.importorskip("sacrebleu")

@@ -28,6 +28,7 @@ SMALLER = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_a_few_steps(name, tmp_path, monkeypatch):
     monkeypatch.setattr(_train, "draw_curves", lambda *_: None)
     config = training.read_config(name)

@@ -130,7 +130,8 @@ def elemwise(mode: str, *operands: ArrayLike | Quantized) -> Any:
 def _plain_elemwise(*operands: Any, mode: str) -> Array:
     check_choice("elemwise", mode, MODES, "mode")
     op, (function, dtypes) = f"elemwise {mode}", MODES[mode]
-    if len(operands) != (arity := len(inspect.signature(function).parameters)):
+    parameters = inspect.signature(function).parameters.values()
+    if len(operands) != (arity := sum(each.default is each.empty for each in parameters)):
         raise TypeError(f"{op}: received {len(operands)} operands, but needs {arity}.")
     arrays = [as_operand(op, operand, "an operand") for operand in operands]
     broadcast_shape(op, *(x.shape for x in arrays))

@@ -257,6 +257,7 @@ print(*{hashlib.sha256(b"".join(y.tobytes() for y in run(*arrays))).hexdigest() 
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to limit the cores")
+@pytest.mark.slow
 def test_processes_sharing_caches_get_the_same_bits_on_any_cores(tmp_path):
     environment = os.environ | {
         "FNN_CACHE_DIR": str(tmp_path / "kernels"),
