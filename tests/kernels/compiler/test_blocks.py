@@ -118,6 +118,15 @@ def test_a_product_of_padded_blocks_keeps_its_nans():
     assert_matches_interpreter(call, a, floats(17, 20))
 
 
+def test_scalar_integers_wrap():
+    def kernel(x_ref, y_ref):
+        x = x_ref[0]
+        y_ref[0] = (x + 1 > x).astype(np.int32) + 2 * (x * 2 // 2 == x)
+
+    call = pl.pallas_call(kernel, like(1, dtype=np.int32))
+    assert_same(compiled(call)(np.int32([2**31 - 1])), np.int32([0]))
+
+
 def test_an_axis_that_revisits_a_block_runs_in_order():
     def kernel(x_ref, y_ref):
         y_ref[...] = jnp.where(pl.program_id(0) == 0, 0, y_ref[...]) / 2 + x_ref[...]

@@ -51,6 +51,9 @@ def primitives_of(*modules: Any) -> list[str]:
 class Context(Registers):
     """The state of lowering one kernel."""
 
+    # Whether int32 scalars are only counters and offsets, as they are in a hand-tiled kernel.
+    never_overflows = True
+
     def __init__(self, builder: Builder, lanes: int, program_ids: Sequence[Value]) -> None:
         super().__init__(builder, lanes)
         self.program_ids = program_ids

@@ -27,6 +27,8 @@ class Frame(Context):
         at: The 64-bit value of each counter, and of each axis at the corner of the current tile.
     """
 
+    never_overflows = False
+
     def __init__(self, builder: Builder, lanes: int, plan: Plan, pointers: Sequence[Value]) -> None:
         super().__init__(builder, lanes, ())
         self.sources, self.pointers = plan.sources, dict(zip(plan.memories, pointers, strict=True))

@@ -150,7 +150,9 @@ _OPERATIONS: dict[str, dict[str, Emit]] = {
 def operation(context: Context, name: str, dtype: Any) -> Emit:
     """The function that emits a primitive for registers of this dtype."""
     element_type(dtype)
-    emit = _OPERATIONS[np.dtype(dtype).kind].get(name)
+    wraps = name in ("add", "sub", "mul") and not context.never_overflows
+    kind = np.dtype(dtype).kind
+    emit = _OPERATIONS["u" if wraps and kind == "i" else kind].get(name)
     if emit is None:
         raise NotImplementedError(f"{name!r} has no lowering rule for {dtype}")
     return functools.partial(emit, context.builder)
