@@ -105,7 +105,7 @@ def main():
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--losses", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peak", type=float, default=205, help="the machine's GFLOP/s")
+    parser.add_argument("--peak", type=float, default=510, help="the machine's GFLOP/s")
     arguments = parser.parse_args()
     table = UNTUNED if arguments.untuned else TUNED
     if unknown := set(arguments.names) - set(table):
