@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from fnn_kernels.compiler import current_cpu, use_cpu
 from jax import lax
 
 from functional_nn import accelerate, freeze, layers, ops
@@ -165,8 +166,9 @@ LOOPS = {
 def test_int8_weights_are_prepared_once_even_in_a_loop(product, loop):
     x, kernel = normal(16, 96), normal(96, 96)
     frozen = freeze(lambda x: LOOPS[loop](lambda x: product(x, kernel), x), precision="int8")
-    assert 4e-3 < relative_error(frozen(x), np.float64(x) @ kernel @ kernel) < 3e-2
-    assert kernels(frozen, x) == (2 if loop == "none" else 1)
+    with use_cpu(current_cpu()._replace(eight_bits="uint8")):  # AVX2 alone would take int16.
+        assert 4e-3 < relative_error(frozen(x), np.float64(x) @ kernel @ kernel) < 3e-2
+        assert kernels(frozen, x) == (2 if loop == "none" else 1)
 
 
 def test_a_mapped_argument_is_not_quantized_as_a_weight():
