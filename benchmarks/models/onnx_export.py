@@ -3,8 +3,8 @@
 python -m benchmarks.models.onnx_export [NETWORK ...]
 """
 
+import argparse
 import io
-import sys
 import warnings
 from functools import partial
 
@@ -149,4 +149,6 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", help=", ".join(NETWORKS))
+    main(parser.parse_args().networks)

@@ -3,6 +3,7 @@
 python -m benchmarks.models.resnet_inference
 """
 
+import argparse
 import io
 from collections.abc import Callable
 from functools import partial
@@ -95,4 +96,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -5,6 +5,7 @@ python -m benchmarks.models.table_speed run ROWS [KEY=VALUE ...]   # `fnn train`
 python -m benchmarks.models.table_speed predict     # one row
 """
 
+import argparse
 import resource
 import subprocess
 import sys
@@ -157,6 +158,10 @@ def time_one_row(folder):
 
 
 if __name__ == "__main__":
-    measure = {"epoch": time_an_epoch, "run": time_a_run, "predict": time_one_row}[sys.argv[1]]
+    measures = {"epoch": time_an_epoch, "run": time_a_run, "predict": time_one_row}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", nargs="?", choices=measures, default="epoch")
+    parser.add_argument("arguments", nargs="*")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), *sys.argv[2:])
+        measures[options.measure](Path(scratch), *options.arguments)

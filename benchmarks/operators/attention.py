@@ -6,7 +6,7 @@ All but the decoding cases include the gradients. Each contestant has its own la
 the peers get bfloat16 arrays, while ours stay in float32 and are converted inside the kernel.
 """
 
-import sys
+import argparse
 from functools import partial
 from typing import NamedTuple
 
@@ -113,10 +113,13 @@ def rotary(shape):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join(ATTENTION | ROTARY))
+    names = parser.parse_args().names
     columns = "ours", "torch", "plain", "ours16", "torch16"
     print("| Case | Ours, ms | PyTorch | Plain JAX | Ours, 16 bits | PyTorch, 16 bits |")
     print("| --- " * 6 + "|")
-    for name in sys.argv[1:] or ATTENTION | ROTARY:
+    for name in names or ATTENTION | ROTARY:
         contestants = attention(ATTENTION[name]) if name in ATTENTION else rotary(ROTARY[name])
         want = contestants["torch"]()[0].detach().transpose(1, 2)
         error = relative_error(contestants["ours"]()[0], want)

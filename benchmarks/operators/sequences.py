@@ -3,6 +3,7 @@
 python -m benchmarks.operators.sequences
 """
 
+import argparse
 from functools import partial
 
 import jax
@@ -76,6 +77,7 @@ def cross_entropy(rows, classes):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Operator | Size | Ours, ms | PyTorch | Speed-up |\n" + "| --- " * 5 + "|")
     for name in GATES:
         for width in WIDTHS:

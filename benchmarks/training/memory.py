@@ -6,11 +6,11 @@ Each contestant gets a fresh process. A step's figure is its weights, moments an
 most that running it adds to the resident set. The process's figure is the whole set at that peak.
 """
 
+import argparse
 import ctypes
 import multiprocessing
 import os
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -38,12 +38,15 @@ def measure(make_step, name):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join(TUNED))
+    names = parser.parse_args().names
     print("| Workload | Step, MB | Flax's | Process, MB | Flax's |\n" + "| --- " * 5 + "|")
     # Large blocks then go back to the system when freed, so only live memory counts.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for name in sys.argv[1:] or TUNED:
+        for name in names or TUNED:
             ours, flax = pool.map(measure, (steps.our_step, steps.flax_step), (name, name))
             cells = " | ".join(f"{mb:.1f}" for pair in zip(ours, flax, strict=True) for mb in pair)
             print(f"| {name} | {cells} |", flush=True)

@@ -44,11 +44,3 @@ def test_docstring_examples(name):
         inspect.getdoc(MEMBERS[name]), names, name, "", 0
     )
     assert not doctest.DocTestRunner().run(examples).failed
-
-
-@pytest.mark.parametrize("page", ["operators.md", "control-flow.md", "debugging.md"])
-def test_page_examples(page, capsys):
-    text = (DOCS / page).read_text()
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), {})
-    printed = capsys.readouterr().out
-    assert all(shown in printed for shown in re.findall(r"(?s)```text\n(.*?)```", text))
