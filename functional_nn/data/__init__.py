@@ -34,7 +34,7 @@ from functional_nn.data.tables._columns import Columns
 from functional_nn.data.tables._copies import cell_keys, comparable
 from functional_nn.data.tables._frames import table_from
 from functional_nn.data.tables._learning import Kinds
-from functional_nn.data.tables._read import WORKBOOK_SUFFIXES, read_table
+from functional_nn.data.tables._read import WORKBOOK_SUFFIXES, read_frame, read_table
 from functional_nn.data.tables._table import Table, listing
 from functional_nn.data.tables._targets import (
     are_classes,
@@ -44,7 +44,7 @@ from functional_nn.data.tables._targets import (
     learn_stretch,
     target_values,
 )
-from functional_nn.data.tables._totals import find_totals, labelled_total, without_rows
+from functional_nn.data.tables._totals import find_totals
 from functional_nn.data.text._parallel import read_parallel
 from functional_nn.data.text._trees import parse_trees
 
@@ -79,7 +79,6 @@ __all__ = [
     "from_pillow",
     "is_constant",
     "labelled_rows",
-    "labelled_total",
     "learn_stretch",
     "listing",
     "named_images",
@@ -88,6 +87,7 @@ __all__ = [
     "plan_epoch",
     "pretrained_images",
     "read_arrays",
+    "read_frame",
     "read_like",
     "read_parallel",
     "read_table",
@@ -99,5 +99,4 @@ __all__ = [
     "split_rows",
     "table_from",
     "target_values",
-    "without_rows",
 ]

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -498,6 +499,63 @@ def test_a_workbook_gives_the_clean_result(tmp_path):
     assert visits.texts("region") == ["NA", "EU"]
     with pytest.raises(ValueError, match="cannot be read as a workbook"):
         read(tmp_path, path.read_bytes()[:900], "cut.xlsx")
+
+
+def workbook(tmp_path, *rows):
+    """With a cover sheet before the one that holds ``rows``."""
+    book = openpyxl.Workbook()
+    book.active.append(["Sales, by quarter"])
+    sheet = book.create_sheet("Sales")
+    for row in rows:
+        sheet.append(row)
+    book.save(path := tmp_path / "sales.xlsx")
+    return path
+
+
+def test_a_header_of_two_rows_gives_one_name_to_each_column(tmp_path):
+    body = [[datetime(2024, 1, n + 1), n + 0.125, n * n, 7 * n, "ab"[n % 2]] for n in range(9)]
+    header = ["On", "Mass", None, "Price", "Kind"], [None, "net", "most", "most", None]
+    total = ["All", 37.125, 204, 252]
+    table = data.read_table(workbook(tmp_path, ["Sales"], *header, *body, total))
+    assert table.names == ["On", "net", "Mass most", "Price most", "Kind"]
+    assert table.numbers("net").tolist() == [row[1] for row in body]
+    assert table.dates("On", None)[0].tolist() == list(range(19723, 19732))
+    assert len(learn(table).open(table.path)) == 9
+
+
+@pytest.mark.parametrize("kind", ["workbook", "parquet", "frame"])
+def test_text_among_typed_columns_is_as_ambiguous_as_in_a_text_file(tmp_path, kind):
+    def opened(cells, other="x", decimals={}):  # noqa: B006
+        columns = {"a": cells, "b": [other] * len(cells), "c": [1.125, 2.5, 0.75][: len(cells)]}
+        path = tmp_path / "typed.parquet"
+        if kind == "frame":
+            return data.read_frame(columns, decimals)
+        if kind == "workbook":
+            path = workbook(tmp_path, list(columns), *zip(*columns.values(), strict=True))
+        else:
+            pyarrow.parquet.write_table(pa.table(columns), path)
+        return data.read_table(path, decimals=decimals)
+
+    for cell in ("1.200", "1,200", "1.200 kg"):
+        with pytest.raises(ValueError, match=f"column 'a': '{cell}' could be"):
+            opened([cell, cell.replace("1", "2")]).numbers("a")
+    assert opened(["950", "1.200"], other="2,5").numbers("a").tolist() == [950, 1200]
+    assert opened(["950", "1.200"], other="2.5").numbers("a").tolist() == [950, 1.2]
+    assert opened(["950", "1.200"], decimals={"": ","}).numbers("a").tolist() == [950, 1200]
+    if kind != "parquet":  # A stored number is never ambiguous, and says nothing of the text.
+        assert opened([1.234, 1e-12, "7"]).numbers("a").tolist() == [1.234, 1e-12, 7]
+        assert opened([1.234, "1.200"], other="2,5").numbers("a").tolist() == [1.234, 1200]
+        with pytest.raises(ValueError, match=r"'1\.200' could be"):
+            opened([2.5, "1.200"]).numbers("a")
+
+
+def test_text_in_new_rows_has_the_decimal_mark_of_training(tmp_path):
+    point = learn(read(tmp_path, "a,y\n0.0,0\n2.0,1\n"))
+    assert encode(point, {"a": "1.250"}) == 0.25
+    comma = learn(data.read_frame({"a": ["0,0", "2,0"], "y": [0, 1]}, {}))
+    assert encode(comma, {"a": "1,250"}) == 0.25 and encode(comma, {"a": "1.250"}) == 1249
+    with pytest.raises(ValueError, match="could be"):
+        encode(point, workbook(tmp_path, ["a"], ["1.250"]))
 
 
 def test_ids_of_customers_and_rows_are_left_out():

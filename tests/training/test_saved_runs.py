@@ -28,6 +28,17 @@ def test_a_saved_checkpoint_resumes(tmp_path, monkeypatch, capsys):
     assert run.result["steps"] == 16
 
 
+@pytest.mark.parametrize("name", ["summed", pytest.param("returns", marks=pytest.mark.slow)])
+def test_a_run_resumes_on_the_rows_that_it_was_trained_on(name, tmp_path, monkeypatch):
+    """KANN's table ends in an unlabelled total, and each side of the corpus has a stray CR."""
+    monkeypatch.chdir(shutil.copytree(SAVED / "version_1", tmp_path / "copy"))
+    before = training.load(name).result
+    resumed = training.train(name, {"train.epochs": 3}, resume=True, quiet=True)
+    assert resumed.result["examples"] == before["examples"]
+    assert resumed.result["steps"] == 1.5 * before["steps"]
+    assert training.load(name).task.version == 1
+
+
 @pytest.mark.parametrize("name", ["messy", "typed", "bands"])
 def test_a_run_keeps_the_reading_of_tables_that_it_was_trained_with(name, tmp_path, monkeypatch):
     """These hold copies, a total, units, ids, a class NA, float32 and labels in two spellings."""

@@ -128,3 +128,8 @@ def test_any_edited_cell_changes_the_fingerprint():
         assert not data.same_data(edited.fingerprint(), splits.fingerprint())
     _, again = section.prepare(0, task, frames={"train": table})
     assert data.same_data(again.fingerprint(), splits.fingerprint())
+
+
+def test_several_labels_are_not_asked_of_one_column_of_classes():
+    with pytest.raises(ValueError, match=r"one of the classes cat, dog\. Set data\.task"):
+        prepare(labelled(["cat", "dog"]), task="multilabel")

@@ -10,13 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from functional_nn.data.tables._units import split_units, unit_key
+from functional_nn.data.tables._units import split_units, unit_key, without_unit
 
 Decimal = Literal[".", ","] | None
 # Names a row, by its position, in an error.
 Place = Callable[[int], str]
 
 TEXT = pa.large_string()
+# A column of numbers and text: every cell as text, and the numbers as their source stored them.
+MIXED = pa.struct([("text", TEXT), ("number", pa.float64())])
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"})
 # These mean nothing among numbers and dates, but may be categories.
 _NO_VALUE = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "nat"}
@@ -31,6 +33,8 @@ _GROUPED = {
     ".": r"^[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?%?$",
     ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?%?$",
 }
+_POINT_OR_THOUSAND = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+_POINT_MONEY = tuple("$£¥₹")  # $1,200 is never a fraction.
 _NUMBER = r"^[-+]?(inf|infinity|(\d+[{0}]?\d*|[{0}]\d+)(e[-+]?\d+|%)?)$"
 
 
@@ -103,16 +107,23 @@ def rough_numbers(cells: pa.Array, decimal: Decimal) -> np.ndarray:
     if decimal != ",":
         with suppress(pa.ArrowInvalid):
             return _floats(cells)
-    point, comma = _readings(split_units(cells)[0])
+    point, comma = _readings(split_units(cells.fill_null(""))[0])
     first, second = (comma, point) if decimal == "," else (point, comma)
     return np.where(np.isnan(first), second, first)
 
 
-def plain_numbers(cells: pa.Array) -> np.ndarray | None:
-    """The cells' values, if every one is a finite number as a program writes it."""
-    with suppress(ValueError):
-        float(cells[0].as_py())  # Arrow goes through all of a column of text before it gives up.
-        if np.abs(values := _floats(cells)).max() <= _LARGEST:
+def plain_numbers(cells: pa.Array, decimal: Decimal) -> np.ndarray | None:
+    """The cells' values, if each is a null or a finite number with nothing but a decimal mark."""
+    # Arrow goes through all of a column of text before it gives up.
+    if len(cells) > _SAMPLE_CELLS and plain_numbers(cells[:16], decimal) is None:
+        return None
+    if decimal == "," and not pc.match_substring(cells, ".").true_count:
+        cells = pc.replace_substring(cells, ",", ".")
+    elif decimal != "." and pc.match_substring_regex(cells, _POINT_OR_THOUSAND).true_count:
+        return None
+    with suppress(pa.ArrowInvalid):
+        values = _floats(cells)
+        if np.count_nonzero(np.abs(values) <= _LARGEST) == len(cells) - cells.null_count:
             return values
     return None
 
@@ -141,15 +152,11 @@ def parse_numbers(
     ``decimal`` settles cells such as 1,234. ``unit`` gives the key of the unit that they may have,
     and is called only if they are not all plain numbers.
     """
-    values = None
-    with suppress(pa.ArrowInvalid):
-        if decimal == ".":
-            values = _floats(cells)
-        elif not pc.match_substring(cells, ".").true_count:
-            values = _floats(pc.replace_substring(cells, ",", ".") if decimal else cells)
+    if (values := plain_numbers(cells, decimal)) is None and unit():
+        values = plain_numbers(without_unit(cells, unit()), decimal)
     if values is None:
-        values = _parse_any_spelling(cells, decimal, unit(), place)
-    return check_size(values, cells, place)
+        values = check_size(_parse_any_spelling(cells, decimal, unit(), place), cells, place)
+    return values
 
 
 def check_size(values: np.ndarray, cells: pa.Array, place: Place) -> np.ndarray:
@@ -167,6 +174,8 @@ def _parse_any_spelling(cells: pa.Array, decimal: Decimal, unit: str, place: Pla
         bare, units = split_units(spellings)
         bare = pc.if_else(pc.is_in(units, pa.array(["", unit], TEXT)), bare, "")
     point, comma = _readings(bare)
+    if decimal is None and unit in _POINT_MONEY and pc.match_substring(bare, ",").true_count:
+        decimal = "."
     decimal = _leading_mark(point, comma) or decimal
     has_both = (np.isnan(point) > np.isnan(comma)).any() and (
         np.isnan(comma) > np.isnan(point)
@@ -176,8 +185,8 @@ def _parse_any_spelling(cells: pa.Array, decimal: Decimal, unit: str, place: Pla
         for code in np.flatnonzero((point < comma) | (point > comma))[:1]:
             raise ValueError(
                 f"{place(int(np.argmax(codes == code)))}: {spellings[code].as_py()!r} could be "
-                f"{point[code]:g} or {comma[code]:g}. "
-                f"Save the file with commas between cells, and plain numbers such as 1234.5{advice}"
+                f"{point[code]:g} or {comma[code]:g}. Store it as a number, not as text, or as a "
+                f"plain number such as 1234.5 in a file with commas between cells{advice}"
             )
     first, second = (comma, point) if decimal == "," else (point, comma)
     values = np.where(np.isnan(first), second, first)

@@ -92,7 +92,7 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
             [TextColumn(name, []) for name in names],
             target,
             positions=None if table.has_header else table.names,
-            decimals={table.delimiter: table.decimal} if table.delimiter else {},
+            decimals={table.delimiter: table.decimal},
             version=2,
         )
 
@@ -147,9 +147,17 @@ class Columns(msgspec.Struct, frozen=True, tag="columns", tag_field="kind", dict
 
         ``options`` are further ones of :func:`read_table`.
         """
-        if not isinstance(source, str | Path):
-            return table_from(source)
-        read = partial(read_table, Path(source), decimals=self.decimals, **options)
+        if isinstance(source, Table):
+            return source
+        if isinstance(source, str | Path):
+            table = self._read(Path(source), **options)
+        else:
+            table = table_from(source).with_decimal(self.decimals)
+        is_first = self.version == 1 and table.is_typed  # It took all such text to have a point.
+        return dataclasses.replace(table, decimal=".") if is_first else table
+
+    def _read(self, source: Path, **options: Any) -> Table:
+        read = partial(read_table, source, decimals=self.decimals, **options)
         if self.positions is None:
             return read(header=True, expect=[self.target, *(each.name for each in self.features)])
         least = len(self.positions) - (self.target == self.positions[-1])

@@ -17,8 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from functional_nn._progress import log
-from functional_nn.data.io._files import read_utf8
-from functional_nn.data.tables._cells import TEXT, Decimal, decimal_mark, marked
+from functional_nn.data.tables._cells import TEXT, Decimal
 from functional_nn.data.tables._layout import SAMPLE_ROWS, Expected, Layout, find_layout
 from functional_nn.data.tables._table import Table, map_columns, name_key
 
@@ -29,7 +28,7 @@ _BLANKS = {" ": rb"[ \t]+", "  ": rb"[ \t]{2,}|\t"}
 _PADDED = re.compile(r"[^\s,;|] {2,}[^\s,;|]")
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 _NOTE = re.compile(r"[#*]|.*[^\W\d].*[ :]|.*[ :].*[^\W\d]")
-_SAMPLE_BYTES, _SAMPLE_CELLS, _MIN_SAMPLE_LINES = 2**20, 20_000, 20
+_SAMPLE_BYTES, _MIN_SAMPLE_LINES = 2**20, 20
 _BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN = 2**23, 2**14
 
 
@@ -41,10 +40,11 @@ class _Record(NamedTuple):
 
 
 def read_csv(
-    path: Path, expected: Expected, decimals: Mapping[str, Decimal]
+    path: Path, content: bytes, expected: Expected, decimals: Mapping[str, Decimal]
 ) -> tuple[Table, dict[int, str]]:
-    """The table, and what is wrong with each row that has too few or too many cells."""
-    content = re.sub(rb"\Asep=.(?=\n)", b"", read_utf8(path))  # Excel's hint.
+    """The table in a file's UTF-8, and what is wrong with each row of too few or too many cells."""
+    if re.match(rb"sep=.\n", content):  # Excel's hint.
+        content = content[len("sep=;") :]
     head = _head(content)
     delimiter = _choose_delimiter(head, expected.names, "\t" in decimals)
     text, opening = _Text.tidied(content, delimiter), _Text.tidied(head, delimiter)
@@ -55,8 +55,8 @@ def read_csv(
     start = opening.offset(layout.start)
     columns, ragged = _even_body(text, start, layout), dict[int, str]()
     # With more lines than rows, some cell holds a line break.
-    is_whole = columns and text.content.count(b"\n", start, -1) < len(columns[0])
-    if not is_whole and not is_checked:
+    may_be_stray = not is_checked and b'"' in text.content
+    if may_be_stray and not (columns and text.content.count(b"\n", start, -1) < len(columns[0])):
         text.refuse_stray_quotes(path)
     if columns is None:
         columns, ragged = _uneven_body(path, text, layout)
@@ -70,9 +70,11 @@ def read_csv(
     def locate(row: int) -> str:
         return f"line {text.line(text.offset(layout.start + rows_kept[row]))}"
 
-    names, columns = layout.named(columns)
-    decimal = _choose_decimal(columns, delimiter, decimals)
-    return Table(path, names, columns, locate, layout.has_header, decimal, delimiter), ragged
+    names, kept = layout.named(columns)
+    table = Table(
+        path, names, [columns[i] for i in kept], locate, layout.has_header, ".", delimiter
+    )
+    return table.with_decimal(decimals), ragged
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class _Text:
             cuts = rb"(?<![^ \t\n])(%b)|%b" % (_QUOTED, _BLANKS[delimiter])
             return cls(re.sub(cuts, lambda match: match[1] or b"\t", content), "\t")
         start = rb"(?<![^\n%b])" % re.escape(delimiter.encode())
-        if b' "' in content and re.search(start + b' +"', content):
+        if b'"' in content and b' "' in content and re.search(start + b' +"', content):
             content = re.sub(rb"%b *(%b)" % (start, _QUOTED), rb"\1", content)
         return cls(content, delimiter)
 
@@ -178,8 +180,10 @@ def _stripped(columns: list[pa.ChunkedArray]) -> list[pa.Array]:
     """Empties ``columns`` as it goes, so that a long table is never held twice."""
 
     def strip(index: int) -> pa.Array:
-        column, columns[index] = columns[index], None
-        return pc.utf8_trim_whitespace(column).combine_chunks()
+        column, columns[index] = columns[index].combine_chunks(), None
+        # As signed bytes, blanks and all that is not ASCII come before the printable characters.
+        has_blanks = np.frombuffer(column.buffers()[2] or b"", np.int8).min(initial=127) <= ord(" ")
+        return pc.utf8_trim_whitespace(column) if has_blanks else column
 
     return map_columns(strip, range(len(columns)), len(columns[0]))
 
@@ -243,20 +247,3 @@ def _choose_delimiter(head: bytes, expected: Sequence[str], trusts_tabs: bool) -
         if shares[blanks] > 0.9 or shares["  "] > 0.6:
             return blanks
     return best
-
-
-def _choose_decimal(
-    columns: list[pa.Array], delimiter: str, decimals: Mapping[str, Decimal]
-) -> Decimal:
-    """The file's decimal mark, or None if 1.234 or 1,234 could be read either way."""
-    rows = max(1, min(SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
-    if decimal := decimal_mark(marked(pa.concat_arrays([column[:rows] for column in columns]))):
-        return decimal
-    known = decimals.get(delimiter) or decimals.get("")
-    if delimiter == ",":
-        return known or "."
-    cells = pa.concat_arrays(map_columns(marked, columns, len(columns[0])))
-    # Semicolons come from the countries that write a thousand as 1.000.
-    is_open = delimiter == ";" or "," in decimals.values()
-    is_open = is_open or pc.match_substring(cells, ",").true_count
-    return decimal_mark(cells) or known or (None if is_open else ".")

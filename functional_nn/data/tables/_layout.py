@@ -40,16 +40,16 @@ class Layout(NamedTuple):
             unwanted = unwanted | _in_every(map(pc.equal, columns, self.names))
         return ~unwanted
 
-    def named(self, columns: list[pa.Array]) -> tuple[list[str], list[pa.Array]]:
-        """The columns that count, with their names."""
+    def named(self, columns: list[pa.Array]) -> tuple[list[str], list[int]]:
+        """The names and positions of the columns that count."""
         # Before the first name are the row index that pandas and R write, or a margin.
         first = next(index for index, name in enumerate(self.names) if name)
         kept = [
-            (name or f"column {index + 1}", column)
+            index
             for index, (name, column) in enumerate(zip(self.names, columns, strict=True))
             if name or (index > first and is_blank(column).false_count)
         ]
-        return [name for name, _ in kept], [column for _, column in kept]
+        return [self.names[index] or f"column {index + 1}" for index in kept], kept
 
 
 def find_layout(path: Path, rows: list[list[str]], expected: Expected) -> Layout:
@@ -72,6 +72,23 @@ def find_layout(path: Path, rows: list[list[str]], expected: Expected) -> Layout
     if start == len(rows):
         raise ValueError(f"{path} has no rows of data.")
     return Layout(names, header is not None, places[start], usual)
+
+
+def with_one_header(rows: list[list[str]]) -> list[list[str]]:
+    """A sheet's ``rows``, with a header of two rows and merged cells as one row of names."""
+    is_data = (2 * sum(map(bool, row)) > len(row) and are_numbers(row).any() for row in rows)
+    if (start := next(itertools.compress(itertools.count(), is_data), 0)) < 2:
+        return rows
+    upper, lower = rows[start - 2 : start]
+    is_merged = any(name and not above for above, name in zip(upper, lower, strict=True))
+    if not is_merged or sum(map(bool, upper)) < 2 or not _is_header(lower, rows[start:]):
+        return rows
+    groups, uses = itertools.accumulate(upper, lambda last, cell: cell or last), Counter(lower)
+    names = [
+        f"{group} {name}".strip() if name and uses[name] > 1 else name or above
+        for group, above, name in zip(groups, upper, lower, strict=True)
+    ]
+    return [*[[]] * (start - 1), names, *rows[start:]]
 
 
 def used(cells: Sequence[str]) -> int:

@@ -1,16 +1,17 @@
 """Choosing the reader for a table's file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
+from functional_nn.data.io._files import read_text, read_utf8
 from functional_nn.data.tables._cells import Decimal
 from functional_nn.data.tables._csv import read_csv
-from functional_nn.data.tables._frames import read_parquet, read_workbook
+from functional_nn.data.tables._frames import read_parquet, read_workbook, table_from
 from functional_nn.data.tables._layout import Expected
-from functional_nn.data.tables._table import Table
-from functional_nn.data.tables._totals import find_totals, without_rows
+from functional_nn.data.tables._table import Table, stripped_text
+from functional_nn.data.tables._totals import find_totals, labelled_total, without_rows
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -23,7 +24,7 @@ def read_table(
     min_width: int = 0,
     decimals: Mapping[str, Decimal] | None = None,
     sheet: str | None = None,
-    totals: Callable[[Table], np.ndarray] = find_totals,
+    version: int = 2,
 ) -> Table:
     """Reads a table, whatever its delimiter, without any title, blank rows and totals.
 
@@ -33,8 +34,9 @@ def read_table(
         expect: Column names. The row that holds the most of them is the header.
         min_width: Without a header, this many columns count even if the last ones are empty.
         decimals: For a delimiter, or ``""`` for any, the decimal mark if the cells do not tell.
-        sheet: The name of a workbook's sheet. By default the first is read.
-        totals: Finds the rows that only sum up the others.
+        sheet: The name of a workbook's sheet. By default, the first that has a table.
+        version: Of the rules. A run of version 1 must find the rows that it was trained on: it took
+            any CR for a line's end, a total only by its label, and every column for text.
     """
     suffix, expected = path.suffix.lower(), Expected(header, expect, min_width)
     ragged: dict[int, str] = {}
@@ -45,12 +47,22 @@ def read_table(
     if suffix == ".zip":
         raise ValueError(f"{path} is an archive. Unpack it, and give the table inside.")
     if suffix == ".parquet":
-        table = read_parquet(path)
+        table = read_parquet(path).with_decimal(decimals or {})
+        if version == 1:
+            text = list(map(stripped_text, table.columns))
+            table = replace(table, columns=text, decimal=".", is_typed=False)
     elif suffix in WORKBOOK_SUFFIXES:
-        table = read_workbook(path, sheet, expected)
+        table = read_workbook(path, sheet, expected).with_decimal(decimals or {})
     else:
-        table, ragged = read_csv(path, expected, decimals or {})
-    summaries = totals(table)
+        content = read_text(path).encode() if version == 1 else read_utf8(path)
+        table, ragged = read_csv(path, content, expected, decimals or {})
+    summaries = labelled_total(table) if version == 1 else find_totals(table)
     if faulty := ragged.keys() - summaries.tolist():
         raise ValueError(f"{path}, {table.locate(min(faulty))}: {ragged[min(faulty)]}.")
     return without_rows(table, summaries)
+
+
+def read_frame(frame: Any, decimals: Mapping[str, Decimal]) -> Table:
+    """Likewise from a data frame, or anything else that :func:`table_from` takes."""
+    table = table_from(frame, Path("The data frame")).with_decimal(decimals)
+    return without_rows(table, find_totals(table))

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -21,7 +21,11 @@ from functional_nn.data.tables._units import common_unit, split_units
 _CLEAR_MAJORITY = 0.8
 _LISTED_NAMES = 30
 _THREADED_ROWS = 10_000
+_SAMPLE_ROWS, _SAMPLE_CELLS = 200, 20_000
 _STRINGS = (pa.string(), pa.large_string())
+
+# Stands for the delimiter of a workbook, a Parquet file or a data frame.
+TYPED = "typed"
 
 _Result = TypeVar("_Result")
 
@@ -55,11 +59,11 @@ class Table:
     Attributes:
         path: Names the table in errors.
         names: Without a header, they are 1, 2, 3, ...
-        columns: Stripped text without nulls, or whatever type their source gave them.
+        columns: Stripped text without nulls, ``MIXED``, or whatever type their source gave them.
         locate: Where a row is, such as ``"line 7"``. It may be slow.
         has_header: Whether the names are the user's.
         decimal: The mark in a column whose own cells, such as 1,234, leave it open.
-        delimiter: What stood between the cells, in a text file.
+        delimiter: What stood between the cells, in a text file, and otherwise "typed".
         is_typed: Whether a column is text because its source says so, as Parquet does.
     """
 
@@ -69,11 +73,13 @@ class Table:
     locate: Callable[[int], str]
     has_header: bool = True
     decimal: cells.Decimal = "."
-    delimiter: str = ""
+    delimiter: str = TYPED
     is_typed: bool = False
     # A column is parsed to learn from it, and needed again to encode it.
     _numbers: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     _units: dict[str, str | None] = field(default_factory=dict, init=False)
+    _spellings: dict[str, tuple[pa.Array, np.ndarray]] = field(default_factory=dict, init=False)
+    _shares: dict[tuple[Any, str], float] = field(default_factory=dict, init=False)
     _dates: dict[tuple[str, bool | None], np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -98,13 +104,31 @@ class Table:
         columns, locate = [column.take(rows) for column in self.columns], self.locate
         return replace(self, columns=columns, locate=lambda row: locate(rows[row]))
 
-    def as_text(self) -> "Table":
-        """With every column as the text that a CSV file would hold."""
-        return replace(self, columns=list(map(stripped_text, self.columns)), is_typed=False)
+    def with_decimal(self, known: Mapping[str, cells.Decimal]) -> "Table":
+        """With the decimal mark that its text shows, or None if 1.234 or 1,234 could be either.
+
+        ``known`` has the mark for a delimiter, or for ``""`` for any, if the cells do not tell.
+        """
+        given = known.get(self.delimiter) or known.get("")
+        if self.delimiter == "," or (self.is_typed and "." in known.values()):
+            given = given or "."
+        is_row = self.is_typed and len(self) == 1  # A server predicts on one row at a time.
+        if is_row or not (texts := [_written(each) for each in self.columns if _is_text(each)]):
+            return replace(self, decimal=given)
+        rows = max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(texts)))
+        shown = cells.decimal_mark(cells.marked(pa.concat_arrays([each[:rows] for each in texts])))
+        if shown or self.delimiter == ",":
+            return replace(self, decimal=shown or given)
+        marked = pa.concat_arrays(map_columns(cells.marked, texts, len(self)))
+        # Semicolons, and numbers that were kept as text, come from where a thousand is 1.000.
+        is_open = self.delimiter in (";", TYPED) or "," in known.values()
+        usual = None if is_open or pc.match_substring(marked, ",").true_count else "."
+        return replace(self, decimal=cells.decimal_mark(marked) or given or usual)
 
     def column(self, name: str) -> pa.Array:
-        """A column as it was read."""
-        return self.columns[self._find(name)]
+        """A column as it was read, or as text if it is of mixed types."""
+        column = self.columns[self._find(name)]
+        return column.field("text") if column.type == cells.MIXED else column
 
     def is_declared_text(self, name: str) -> bool:
         """Whether the table's source says that a column holds text or categories."""
@@ -120,10 +144,7 @@ class Table:
             return True
         if column.type not in _STRINGS:
             return False
-        if self.decimal == "." and (values := cells.plain_numbers(column)) is not None:
-            self._numbers[name] = values
-            return True
-        return self.unit(name) is not None
+        return self._is_plain(name, column) or self.unit(name) is not None
 
     def unit(self, name: str) -> str | None:
         """The key of the unit that a column's numbers have, or "". None if they are not numbers."""
@@ -153,20 +174,17 @@ class Table:
         Its cells may have the unit whose key is ``unit``; by default, the column's own.
         """
         if name not in self._numbers:
-            column, place = self.column(name), partial(self.place, name)
+            column, place = self.columns[self._find(name)], partial(self.place, name)
             if _is_numeric(column.type):
                 values = cells.check_size(_as_floats(column), column, place)
             else:
                 own = lambda: (self.unit(name) if unit is None else unit) or ""  # noqa: E731
-                values = cells.parse_numbers(self._values(name), self.decimal, own, place)
+                text = _written(column) if column.type == cells.MIXED else self.text(name)
+                values = cells.parse_numbers(cells.without_missing(text), self.decimal, own, place)
+            if column.type == cells.MIXED:
+                values = cells.check_size(_or_stored(values, column), self.column(name), place)
             self._numbers[name] = values
         return self._numbers[name]
-
-    def rough_numbers(self, name: str) -> np.ndarray:
-        """A column as float64, with NaN for whatever is not a number."""
-        if _is_numeric((column := self.column(name)).type):
-            return _as_floats(column)
-        return cells.rough_numbers(self._values(name), self.decimal)
 
     def dates(self, name: str, day_first: bool | None) -> tuple[np.ndarray, bool | None]:
         """A column as days since 1970, and its order: see :func:`parse_dates`."""
@@ -186,10 +204,11 @@ class Table:
         """:meth:`text`, as a list."""
         return self.text(name).to_pylist()
 
-    def spellings(self, name: str, rows: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
-        """The different cells in a column, or in these rows of it, and which each row has."""
-        column = self.text(name)
-        return cells.distinct(column if rows is None else column.take(rows))
+    def spellings(self, name: str) -> tuple[pa.Array, np.ndarray]:
+        """The different cells in a column, and which each row has."""
+        if name not in self._spellings:
+            self._spellings[name] = cells.distinct(self.text(name))
+        return self._spellings[name]
 
     def groups(self, name: str) -> np.ndarray:
         """A number for each row, shared by those of one category. A missing cell stands alone."""
@@ -202,13 +221,25 @@ class Table:
         return cells.without_missing(self.text(name))
 
     def _share(self, test: Callable[[pa.Array], np.ndarray], name: str) -> float:
-        spread = cells.sample(self.text(name))
-        return float(test(spread).mean()) if len(spread) else 0.0
+        if (test, name) not in self._shares:
+            spread = cells.sample(self.text(name))
+            self._shares[test, name] = float(test(spread).mean()) if len(spread) else 0.0
+        return self._shares[test, name]
+
+    def _is_plain(self, name: str, text: pa.Array) -> bool:
+        """Whether a column's ``text`` is all plain numbers, which are then kept."""
+        if self.columns[self._find(name)].type == cells.MIXED or text.null_count == len(text):
+            return False
+        if (values := cells.plain_numbers(text, self.decimal)) is not None:
+            self._numbers[name] = values
+        return values is not None
 
     def _find_unit(self, name: str) -> str | None:
         if self.share_of_numbers(name) < _CLEAR_MAJORITY:
             return None
-        spellings = self._values(name).drop_null().unique()
+        if self._is_plain(name, values := self._values(name)):
+            return ""
+        spellings = values.drop_null().unique()
         # Among bare numbers, a cell such as 4.5cm is a mistake, which `numbers` points out.
         if self._share(cells.are_numbers, name) >= _CLEAR_MAJORITY:
             spellings = spellings.filter(pc.match_substring_regex(spellings, r"\p{Sc}"))
@@ -248,9 +279,38 @@ def _as_floats(column: pa.Array) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
 
 
+def _is_text(column: pa.Array) -> bool:
+    return column.type in (*_STRINGS, cells.MIXED)
+
+
+def _written(column: pa.Array) -> pa.Array:
+    """The cells that are text in the source. A stored number says nothing of the decimal mark."""
+    if column.type == cells.MIXED:
+        return pc.if_else(column.field("number").is_valid(), "", stripped_text(column))
+    return column.cast(cells.TEXT) if column.type != cells.TEXT else column
+
+
+def _or_stored(values: np.ndarray, column: pa.Array) -> np.ndarray:
+    """``values``, but for the cells that ``column`` stores as numbers."""
+    column = column.field("number") if column.type == cells.MIXED else column
+    if not _is_numeric(column.type):
+        return values
+    return np.where(np.isnan(stored := _as_floats(column)), values, stored)
+
+
+def rough_numbers(columns: Sequence[pa.Array], decimal: cells.Decimal) -> np.ndarray:
+    """``[columns, rows]`` as float64, with NaN for whatever is not a number."""
+    text = cells.without_missing(pa.concat_arrays(list(map(stripped_text, columns))))
+    values = cells.rough_numbers(text, decimal).reshape(len(columns), -1)
+    # As text, a stored 1.234 would be taken for a thousand.
+    return np.stack(list(map(_or_stored, values, columns))) if decimal == "," else values
+
+
 def stripped_text(column: pa.Array) -> pa.Array:
     """A column of any type as text, which is empty where there is no value."""
-    if column.type not in _STRINGS:
+    if column.type == cells.MIXED:
+        column = column.field("text")
+    elif column.type not in _STRINGS:
         try:
             column = pc.if_else(cells.is_blank(column), None, column.cast(cells.TEXT))
         except pa.ArrowException:  # Nested values, or bytes.

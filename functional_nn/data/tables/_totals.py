@@ -1,14 +1,11 @@
 """Rows that only sum up the others, which are found by their arithmetic."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from functional_nn._progress import log
-from functional_nn.data.tables._cells import rough_numbers
-from functional_nn.data.tables._table import Table, listing, stripped_text
+from functional_nn.data.tables._table import TYPED, Table, listing, rough_numbers
 
 # A total is looked for in the first row and in this many last ones, below a few other summaries.
 _FOOTER_ROWS, _ROWS_ABOVE_TOTAL = 8, 3
@@ -44,7 +41,7 @@ def find_totals(table: Table) -> np.ndarray:
 
 def labelled_total(table: Table) -> np.ndarray:
     """The last row, if it starts with a word such as "Total" that no other row has there."""
-    for column in table.columns if table.delimiter else ():
+    for column in table.columns if table.delimiter != TYPED else ():
         if cell := column[-1].as_py():
             if len(column) > 2 and _WORD.fullmatch(cell) and column[:-1].index(cell).as_py() < 0:
                 return np.array([len(column) - 1])
@@ -71,16 +68,15 @@ def _columns_that_stand_out(table: Table) -> np.ndarray:
     ends = np.r_[0, count - _FOOTER_ROWS : count]
     middle = np.linspace(1, count - _FOOTER_ROWS - 1, _SAMPLE_ROWS).astype(np.intp)
     rows = np.arange(count) if is_short else np.r_[ends, middle]
-    cells = pa.concat_arrays([stripped_text(column.take(rows)) for column in columns])
-    sample = rough_numbers(cells, table.decimal).reshape(len(columns), -1)
+    sample = rough_numbers([column.take(rows) for column in columns], table.decimal)
     if is_short:
         values = sample[~np.isnan(sample).all(axis=1)]
     else:
         at_ends, within = np.split(np.abs(np.nan_to_num(sample)), [len(ends)], axis=1)
         # The third largest, since the sample may hold subtotals.
         picked = np.flatnonzero(at_ends.max(axis=1) > 4 * np.sort(within, axis=1)[:, -3])
-        alone = [replace(table, names=[""], columns=[columns[index]]) for index in picked]
-        values = np.array([each.rough_numbers("") for each in alone]).reshape(-1, count)
+        whole = [rough_numbers([columns[index]], table.decimal) for index in picked]
+        values = np.array(whole).reshape(-1, count)
     return np.where(np.isfinite(values), values, np.nan).T
 
 

@@ -1,6 +1,7 @@
 """Numbers that are written with a currency or a unit, such as R$ 12 and 1248 CC."""
 
 import re
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,10 +13,12 @@ _CURRENCY = (
     r"|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR"
 )
 _GAP = r"[\s\p{Z}]*"
+# A pattern with Unicode's letters takes 10 ms to compile, so `_is_unit` checks those beyond ASCII.
+_LETTERS = r"A-Za-z\x{80}-\x{10FFFF}"
 _QUANTITY = (
     rf"^(?P<sign>[-+(\x{{2212}}]?)(?P<before>{_CURRENCY})?{_GAP}"
     rf"(?P<number>[-+]?\.?\d(?:[\d.,'\x{{2019}}\s\p{{Z}}]*\d)?(?:[eE][-+]?\d+)?){_GAP}"
-    r"(?P<after>[\pL\p{Sc}\p{So}\x{2030}\"/][\pL\pM\p{Sc}°²³/.·^ -]{0,19}(?:[23]|/\d+ ?\pL+)?)?"
+    rf"(?P<after>[{_LETTERS}$\"/][{_LETTERS}$/.^ -]{{0,19}}(?:[23]|/\d+ ?[{_LETTERS}]+)?)?"
     r"(?P<end>\)?)$"
 )
 _ORDINALS = frozenset({"st", "nd", "rd", "th"})
@@ -37,9 +40,25 @@ def split_units(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     def joined(*names: str) -> pa.Array:
         return pc.binary_join_element_wise(*map(parts.field, names), nothing)
 
-    written = pc.if_else(parts.is_valid(), joined("before", "after"), nothing).dictionary_encode()
-    keys = pa.array(map(unit_key, written.dictionary.to_pylist()), cells.type).take(written.indices)
-    return pc.if_else(parts.is_valid(), joined("sign", "number", "end"), cells), keys
+    written = pc.if_else(parts.is_valid(), joined("before", "after"), None).dictionary_encode()
+    known = [unit_key(unit) if _is_unit(unit) else None for unit in written.dictionary.to_pylist()]
+    keys = pa.array(known, cells.type).take(written.indices)
+    return pc.if_else(keys.is_valid(), joined("sign", "number", "end"), cells), keys.fill_null("")
+
+
+def without_unit(cells: pa.Array, key: str) -> pa.Array:
+    """Quicker than :func:`split_units`: takes off the unit ``key`` as the first cell spells it."""
+    first = re.fullmatch(r"(\D*?)-?\d[\d.,]*(.*)", cells[0].as_py() or "")
+    if not first or unit_key(first[1] + first[2]) != key:
+        return cells
+    bare = rf"^{re.escape(first[1])}(-?\d[\d.,]*){re.escape(first[2])}$"
+    return pc.replace_substring_regex(cells, bare, r"\1")
+
+
+def _is_unit(text: str) -> bool:
+    kinds = (unicodedata.category(each) for each in text if each > "~" and each not in "²³·‰")
+    is_word = all(kind[0] in "LM" or kind in ("Sc", "So") for kind in kinds)
+    return is_word and not text.startswith(tuple("²³·"))
 
 
 def common_unit(units: set[str]) -> str | None:

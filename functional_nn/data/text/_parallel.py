@@ -10,7 +10,7 @@ import numpy as np
 from functional_nn.data.batches._bucketing import BucketedSource, pad_rows
 from functional_nn.data.batches._source import Batch
 from functional_nn.data.io._download import fetch
-from functional_nn.data.io._files import read_utf8
+from functional_nn.data.io._files import read_text, read_utf8
 from functional_nn.data.text._vocabulary import Subwords
 
 # Attention takes time and memory that grow with the square of the length.
@@ -54,16 +54,16 @@ def as_sentences(lines: Sequence[str], name: str) -> list[Sentence]:
     return [Sentence(" ".join(line.split()), name, number) for number, line in enumerate(lines, 1)]
 
 
-def read_sentences(path: Path) -> list[Sentence]:
-    """One sentence per line, blank ones included."""
+def read_sentences(path: Path, version: int = 2) -> list[Sentence]:
+    """One sentence per line, blank ones included. In ``version`` 1, any CR ended a line."""
     # Not splitlines(), which also breaks at separators that may stand inside a sentence.
-    text = read_utf8(path).decode()
+    text = read_text(path) if version == 1 else read_utf8(path).decode()
     return as_sentences(text.removesuffix("\n").split("\n") if text else [], str(path))
 
 
-def read_parallel(source: Path, target: Path) -> list[Pair]:
+def read_parallel(source: Path, target: Path, version: int = 2) -> list[Pair]:
     """The pairs of two aligned files. Lines that are blank in both are skipped."""
-    sides = read_sentences(source), read_sentences(target)
+    sides = read_sentences(source, version), read_sentences(target, version)
     for side in sides:
         while side and not side[-1].text:
             side.pop()

@@ -61,7 +61,8 @@ class TableData(LabelledData, frozen=True, tag="table"):
         table, pool = tables["train"], labelled["train"]
         problem = self.problem(pool, saved)
         # The first release split copies apart, and its runs must find their own splits again.
-        compared = {} if _is_first(saved and saved.inputs) else data.comparable(table, names, kinds)
+        is_first = saved and saved.inputs.version == 1
+        compared = {} if is_first else data.comparable(table, names, kinds)
         keys = data.cell_keys(table, compared)
         # The rows are split before any feature is encoded, since only training rows may teach.
         rows = self.divide(labelled, problem, seed, saved, self._cutter(table, keys, pool))
@@ -78,7 +79,7 @@ class TableData(LabelledData, frozen=True, tag="table"):
             split: (task.inputs.encode(part), task.targets(labelled[split]))
             for split, part in tables.items()
         }
-        if saved is None and compared:
+        if saved is None and compared and sources:
             seen = (keys ^ data.row_keys(encoded["train"][1]))[rows["train"][1]]
             for split in sources:
                 own = data.cell_keys(tables[split], compared) ^ data.row_keys(encoded[split][1])
@@ -98,25 +99,19 @@ class TableData(LabelledData, frozen=True, tag="table"):
         self, source: Any, held_out: Mapping[str, Any], saved: Columns | None
     ) -> tuple[dict[str, Table], str]:
         """The table of each split that has its own, and the target's name."""
-        totals = data.labelled_total if _is_first(saved) else data.find_totals
+        version = saved.version if saved else 2
+        decimals = {"": _MARKS.get(self.decimal)} | (saved.decimals if saved else {})
         if isinstance(source, Path):
+            header = saved.positions is None if saved else self.header
             table = data.read_table(
-                source,
-                header=saved.positions is None if saved else self.header,
-                decimals={"": _MARKS.get(self.decimal)} | (saved.decimals if saved else {}),
-                sheet=self.sheet,
-                totals=totals,
+                source, header=header, decimals=decimals, sheet=self.sheet, version=version
             )
         else:
-            table = data.table_from(source, Path("The data frame"))
-            table = data.without_rows(table, totals(table))
+            table = data.read_frame(source, decimals)
         target = table.name_of(-1 if self.target is None else self.target)
         layout = Columns.like(table, [name for name in table.names if name != target], target)
-        tables = {split: layout.open(each, totals=totals) for split, each in held_out.items()}
-        tables["train"] = table
-        if _is_first(saved):
-            tables = {split: part.as_text() for split, part in tables.items()}
-        return tables, target
+        tables = {split: layout.open(each, version=version) for split, each in held_out.items()}
+        return tables | {"train": table}, target
 
     def _features(self, table: Table, target: str) -> tuple[Kinds, list[str]]:
         """What the user has said of the columns, and the names of those to learn from."""
@@ -154,10 +149,6 @@ class TableData(LabelledData, frozen=True, tag="table"):
         if self.group_column is not None:
             return partial(data.split_rows, groups=table.groups(table.name_of(self.group_column)))
         return partial(data.split_rows, groups=data.copy_groups(keys, pool.y))
-
-
-def _is_first(saved: Columns | None) -> bool:
-    return saved is not None and saved.version == 1
 
 
 def _is_text(table: Table, target: str) -> bool:

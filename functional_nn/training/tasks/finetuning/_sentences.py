@@ -214,7 +214,7 @@ class SentenceData(LabelledData, frozen=True, tag="sentences"):
         if isinstance(source, Path):
             table = data.read_table(source, header=self.header, sheet=self.sheet)
         else:
-            table = data.table_from(source, Path("The data frame"))
+            table = data.read_frame(source, {})
         if saved:
             return saved.columns, table
         said = self.text, self.target, self.task, self.separator, self.text_columns

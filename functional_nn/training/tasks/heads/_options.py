@@ -55,6 +55,12 @@ class SupervisedData(DataConfig, frozen=True):
             return Numbers.learn(data.target_values(pool)[train_rows])
         if problem == "multilabel":
             self._refuse("several labels at once", "positive")
+            if pool.class_names and pool.y is not None and pool.y.ndim == 1:
+                raise ValueError(
+                    f'data.task = "multilabel" needs a column of 0 and 1 for each label, but '
+                    f"{pool.origin} gives each example one of the classes "
+                    f'{data.listing(pool.class_names)}. Set data.task = "classification".'
+                )
             present = present_labels(pool)[train_rows]
             names = pool.class_names or list(map(str, range(present.shape[1])))
             odds = np.maximum((~present).sum(axis=0), 1) / np.maximum(present.sum(axis=0), 1)

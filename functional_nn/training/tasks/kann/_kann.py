@@ -33,6 +33,7 @@ class KannTask(Task, frozen=True, tag="kann"):
         input_shape: One training example's shape.
         columns: The training table's input columns, if it had a header.
         target: Its target columns.
+        version: Of the rules by which its tables are read.
     """
 
     input_shape: tuple[int, ...] = ()
@@ -41,6 +42,7 @@ class KannTask(Task, frozen=True, tag="kann"):
     # The shape of one example's targets, and their extremes, to check against the network.
     target_shape: tuple[int, ...] = ()
     target_range: tuple[float, float] = (0.0, 0.0)
+    version: int = 2
 
     def describe(self) -> str:
         return "A KANN network's own cost"
@@ -71,13 +73,12 @@ class KannTask(Task, frozen=True, tag="kann"):
         x, y = jax.tree.map(lambda rows: rows[:, None], (x, y))
         return {"loss": jax.vmap(cost)(x, y, keys)}
 
-    def examples(self, path: Path, labels_path: Path | None = None) -> Examples:
-        """Labelled examples from a file like the training one."""
-        options: dict[str, Any] = {"target": self.target, "columns": self.columns}
-        return read_numbers(path, labels_path=labels_path, **options)[0]
-
     def read(self, *paths: Path) -> Source:
-        return _source(self.examples(*paths[:2]))
+        labels_path = paths[1] if paths[1:] else None
+        return _source(self._numbers(paths[0], labels_path=labels_path, target=self.target))
+
+    def _numbers(self, path: Path, **targets: Any) -> Examples:
+        return read_numbers(path, columns=self.columns, version=self.version, **targets)[0]
 
     def predict(self, model: Any, *inputs: Any) -> np.ndarray:
         if not inputs:
@@ -85,7 +86,7 @@ class KannTask(Task, frozen=True, tag="kann"):
         forward, outputs = jit_model(self.forward, model), []
         for given in inputs:
             if isinstance(given, str | Path):
-                examples, _ = read_numbers(Path(given), columns=self.columns)
+                examples = self._numbers(Path(given))
             else:
                 examples = Examples("the input", np.asarray(given))
             _check_inputs(model, examples.x.shape[1:], examples.origin)
@@ -117,7 +118,12 @@ class KannData(DataConfig, frozen=True, tag="kann"):
         if self.path is None:
             raise ValueError("Give the data to train on: data.path=FILE")
         target = self.target if isinstance(self.target, tuple) else (self.target,)
-        examples, columns = read_numbers(self.path, labels_path=self.labels_path, target=target)
+        examples, columns = read_numbers(
+            self.path,
+            labels_path=self.labels_path,
+            target=target,
+            version=saved.version if saved else 2,
+        )
         task = KannTask(examples.x.shape[1:], columns, target)
         if (y := examples.y) is not None:
             extremes = float(y.min()), float(y.max())

@@ -52,6 +52,7 @@ class Translation(Task, frozen=True, tag="translation"):
     Attributes:
         lower_case: Whether the sentences trained on had no capitals.
         length_ratio: A translation has at most this many times its source's subwords, and a few.
+        version: Of the rules by which its corpus was cut into lines, so that it can be done again.
     """
 
     subword_model: bytes
@@ -60,6 +61,7 @@ class Translation(Task, frozen=True, tag="translation"):
     beam_size: int
     lower_case: bool = False
     length_ratio: int = 2
+    version: int = 2
 
     @cached_property
     def vocabulary(self) -> Subwords:
@@ -204,7 +206,8 @@ class ParallelData(ExampleFiles, frozen=True, tag="parallel"):
         import_extra("sacrebleu", "translate")  # Missed now, and not after the training.
 
         def read(stem: Path) -> list[Pair]:
-            return read_parallel(*find_parallel(stem, self.source, self.target))
+            files = find_parallel(stem, self.source, self.target)
+            return read_parallel(*files, saved.version if saved else 2)
 
         def named(index: int) -> list[Pair]:
             split = ("train", "val", "test_2016_flickr")[index]
