@@ -156,6 +156,9 @@ def as_buffer(x: Any) -> Buffer:
     shape, dtype = (x.shape, x.dtype) if hasattr(x, "dtype") else (x, np.float32)
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"cpu_call: shape {shape} has more than {MAX_ELEMENTS} elements.")
+    # Kernels are traced in 32 bits, and would take such an array's halves for its elements.
+    if np.dtype(dtype).itemsize > 4:
+        raise KernelError(f"a CPU kernel cannot take an array of {np.dtype(dtype)}; use 32 bits.")
     return Buffer(tuple(map(int, shape)), np.dtype(dtype))
 
 

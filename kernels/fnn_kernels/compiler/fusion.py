@@ -10,13 +10,14 @@ from jax import Array
 
 from fnn_kernels.compiler.call import as_buffer, cpu_call_p, is_interpreting
 from fnn_kernels.compiler.cpus import current_cpu
+from fnn_kernels.compiler.lowering.context import KernelError
 from fnn_kernels.compiler.lowering.dtypes import element_type
-from fnn_kernels.compiler.program import Buffer, Program, label_of, tracing
+from fnn_kernels.compiler.program import Program, label_of, tracing
 from fnn_kernels.compiler.runtime import cache
 from fnn_kernels.compiler.tiled import TiledKernel
 from fnn_kernels.compiler.tiling.cuts import Cut
 from fnn_kernels.compiler.tiling.dimensions import UNDERSTOOD
-from fnn_kernels.compiler.tiling.equations import CALLS, Function, called, flatten
+from fnn_kernels.compiler.tiling.equations import CALLS, called, flatten
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,8 +36,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 def can_fuse(function: Callable[..., Any], *types: Any) -> bool:
     """Whether ``fuse`` compiles a function for these types, into blocks that fit in the cache."""
     try:
-        cut, _, kernel = _prepare(function, [as_buffer(each) for each in types], True)
-        return cut.block_elements <= kernel.cpu.cache_floats and bool(kernel.step_ir)
+        cut, _, kernel = _prepare(function, types, True)
+        fits = cut.block_elements <= kernel.cpu.cache_floats
+        return fits and all(x.size for x in kernel.given) and bool(kernel.step_ir)
     except (NotImplementedError, ValueError):
         return False
 
@@ -58,13 +60,17 @@ def fusible(equation: Any) -> bool:
 
 
 def _prepare(
-    function: Callable[..., Any], types: Sequence[Buffer | None], splits_sums: bool
+    function: Callable[..., Any], arrays: Sequence[Any], splits_sums: bool
 ) -> tuple[Cut, Any, TiledKernel]:
     """The function's cut, the structure of its results, and its kernel."""
+    # A Python number is weak: it takes the dtype of the array that it meets.
+    types = [None if x is None else (as_buffer(x), getattr(x, "weak_type", False)) for x in arrays]
     with tracing():
-        operands = (each and jax.ShapeDtypeStruct(*each) for each in types)
+        operands = (x and jax.ShapeDtypeStruct(*x[0], weak_type=x[1]) for x in types)
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*operands)
-    flat: Function = flatten(jaxpr)
+    if jaxpr.effects:
+        raise KernelError(f"fuse: {_label(function)} has side effects, such as printing.")
+    flat = flatten(jaxpr)
     cut = Cut(flat._replace(inputs=[*flat.inputs, *flat.constants]), splits_sums=splits_sums)
     kernel = TiledKernel(
         _label(function),
@@ -73,7 +79,7 @@ def _prepare(
         tuple(as_buffer(jax.ShapeDtypeStruct(*each)) for each in cut.outputs),
         (),
         current_cpu(),
-        cache.fingerprint((fuse, function, list(types), splits_sums, current_cpu())),
+        cache.fingerprint((fuse, function, types, splits_sums, current_cpu())),
     )
     return cut, jax.tree.structure(results), kernel
 
@@ -86,11 +92,10 @@ def _label(function: Any) -> str:
 
 def _run(function: Callable[..., Any], splits_sums: bool, *arrays: Any, **options: Any) -> Any:
     function = functools.partial(function, **options) if options else function
-    if is_interpreting():
-        return function(*arrays)
     operands = [None if x is None else jnp.asarray(x) for x in arrays]
-    types = [None if x is None else as_buffer(x) for x in operands]
-    cut, structure, kernel = _prepare(function, types, splits_sums)
+    if is_interpreting() or any(x is not None and not x.size for x in operands):
+        return function(*operands)
+    cut, structure, kernel = _prepare(function, operands, splits_sums)
     given = [*(x for x in operands if x is not None), *cut.function.constants.values()]
     outputs = cpu_call_p.bind(*given, program=Program(kernel, kernel.key))
     values = dict(zip(cut.results, outputs, strict=False))

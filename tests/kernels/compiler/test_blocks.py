@@ -287,6 +287,15 @@ FUNCTIONS = {
         ((x * 40).astype(np.int8) + jnp.int8(100)).astype(np.int32) * 2**27 // 3 + (x > 0).any(0)
     ),
     "updates": lambda x: jnp.tile(x.at[x[0].argmax() + 9].set(1).at[:, 2:5].add(x[:, :3]), (2, 1)),
+    "more updates": lambda x: x.at[3].min(x[4]).at[:, 5].max(0.5).at[1:9].subtract(x[:8]),
+    "empty parts": lambda x: jnp.concatenate([jnp.roll(x, 36, 0), x[:, 36:]], 1),
+    "large unsigned indices": lambda x: (
+        jnp.take(x, far := (x[0] > 0) * np.uint32(2**31 + 5), 0, mode="clip")
+        + lax.dynamic_slice(x[1], [far.max()], [1])
+    ),
+    "a row that a product repeats": lambda x: (
+        (jnp.exp(jnp.broadcast_to(x[0], (64, 36))) @ x).max(0) + jnp.exp(x[0]) * x
+    ),
     "scans": lambda x: lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)[1],
     "gathers": lambda x: (
         jnp.take_along_axis(x, (x[:, :3] * 20).astype(np.int32), 1) + x[x.argmax(0), :3]

@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fnn_kernels.compiler import KernelError, can_fuse, current_cpu, fuse, fusible, use_cpu
+from fnn_kernels.compiler import (
+    KernelError,
+    can_fuse,
+    cpu_call,
+    current_cpu,
+    fuse,
+    fusible,
+    use_cpu,
+)
 from jax import lax
 
 from tests.support.guards import guarded_kernels
@@ -48,6 +56,8 @@ CASES = {
         floats(901, 10),
         np.arange(901, dtype=np.int32)[:, None] % 12,
     ),
+    "a Python number": (lambda x, n: x * n, np.arange(99, dtype=np.int8), 100),
+    "a sum that is unstacked": (lambda x: jnp.unstack(x.sum(0)[None])[0], floats(3000, 40)),
     "half precision": (
         lambda x: (x * x + 1) / x.astype(np.float32).std(1)[:, None],
         floats(99, 77).astype(jnp.bfloat16),
@@ -61,7 +71,30 @@ def test_a_fused_function_matches_xla(name):
     with guarded_kernels(fence=True) as names:
         got = fuse(function)(*arrays)
     assert names
-    assert_same(got, jax.jit(function)(*arrays), 1e-2 if name == "half precision" else 2e-5)
+    wanted = jax.jit(function)(*arrays)
+    assert jax.tree.structure(got) == jax.tree.structure(wanted)
+    assert_same(got, wanted, 1e-2 if name == "half precision" else 2e-5)
+
+
+def test_empty_arrays_need_no_kernel():
+    def function(x):
+        return x, x.sum(0)
+
+    assert not can_fuse(function, floats(0, 4))
+    assert_same(fuse(function)(floats(0, 4)), (floats(0, 4), np.zeros(4, np.float32)))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_64_bit_arrays_are_refused_and_not_misread(dtype):
+    def copy(x_ref, y_ref):
+        y_ref[...] = x_ref[...].astype(np.float32)
+
+    with jax.enable_x64(True):
+        x = jnp.arange(8, dtype=dtype)
+        assert not can_fuse(jnp.negative, x)
+        for run in (fuse(jnp.negative), cpu_call(copy, floats(8))):
+            with pytest.raises(KernelError, match=dtype.__name__):
+                run(x)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((10**6,), 0), ((10**6, 2), 0), ((10**5, 20), 0)])
@@ -87,6 +120,7 @@ def test_what_cannot_be_fused_says_so():
     assert can_fuse(jax.nn.softmax, x)
     assert not can_fuse(jnp.sort, x)
     assert not can_fuse(lambda x: x - x.mean(), x)  # Its one block would be the whole array.
+    assert not can_fuse(lambda x: (jax.debug.print("?"), x), x)
     kinds = [jax.make_jaxpr(f)(x).eqns[0] for f in (jax.nn.relu, jnp.sort)]
     assert list(map(fusible, kinds)) == [True, False]
     with pytest.raises(KernelError, match=r"test_fusion.py.*'sort'"):

@@ -123,7 +123,11 @@ class Dimensions:
         while pending:
             equation = pending.pop()
             arrays = [each for each in equation.operands if each.literal is None]
-            if len(arrays) > 1 or len(equation.results) > 1 or equation.name in REDUCTIONS:
+            if (
+                len(arrays) > 1
+                or equation.primitive.multiple_results
+                or equation.name in REDUCTIONS
+            ):
                 return False
             pending += self._users.get(equation.results[0], ())
         return True

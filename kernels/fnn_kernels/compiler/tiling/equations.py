@@ -78,6 +78,8 @@ def flatten(jaxpr: Any, *, is_open: bool = False) -> Function:
 
         for each in jaxpr.eqns:
             inputs = list(map(read, each.invars))
+            if each.primitive.name == "concatenate":  # Nothing need compute its empty parts.
+                inputs = [x for x in inputs if all(x.shape)] or inputs
             # A jitted function's equations remember whoever called it first, so the call counts.
             source = call or each.source_info
             if each.primitive.name in CALLS:

@@ -192,8 +192,6 @@ class _Loops:
 
     def _combined(self, store: Store, total: Tile, term: Tile) -> Tile:
         dtype = store.value.dtype
-        if dtype.kind == "i" and store.combine in (lax.add_p, lax.mul_p):
-            dtype = np.dtype(np.uint32)  # Which may overflow.
         return self.frame.primitive(store.combine, term.shape, dtype, (term, dtype), (total, dtype))
 
     def _tile(self, shape: Shape) -> list[Tile]:

@@ -252,10 +252,14 @@ def apply(op: Any, dtype: Any, *args: Node, params: Any = ()) -> Node:
             return within(x, low + y.low, high + y.low)
         if x.low - y.high >= LOWEST and x.high - y.low <= HIGHEST:
             return within(plus(x, y, -1), low, high)
-    node = _node(op, dtype, args, params)
-    if node.wraps:  # The lowering takes it that int32 scalars never overflow.
-        return convert(_node(op, np.uint32, [convert(each, np.uint32) for each in args]), dtype)
-    return node
+    return _node(op, dtype, args, params)
+
+
+def as_index(x: Node) -> Node:
+    """An integer as int32. One too large for that stays past the end of any array."""
+    if x.dtype == np.uint32:
+        x = apply(lax.min_p, x.dtype, x, constant(HIGHEST, x.dtype))
+    return convert(x, INT32)
 
 
 def walk(

@@ -186,7 +186,9 @@ def _share(body: list[Any], planner: Planner, once: set[Memory]) -> None:
                 ):
                     first.setdefault(node, place)
             for store in stores:
-                if store.memory in once and store.fills and nodes.weight(store.value) > 1:
+                # A value that repeats along an axis is also used by nests that lack that axis.
+                is_whole = store.fills and store.value.axes == set(store.axes)
+                if store.memory in once and is_whole and nodes.weight(store.value) > 1:
                     kept[store.value] = nodes.load(store.memory, store.indices)
         written = writes(statement)
         for node in [node for node in first if node.reads & written]:

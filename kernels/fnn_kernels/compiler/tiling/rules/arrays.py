@@ -134,7 +134,7 @@ def _unstack(planner: Planner, equation: Equation, x: Value) -> list[Value]:
 
 
 def _clamped(index: Node, most: int) -> Node:
-    return nodes.apply(lax.clamp_p, INT32, ZERO, nodes.convert(index, INT32), nodes.constant(most))
+    return nodes.apply(lax.clamp_p, INT32, ZERO, nodes.as_index(index), nodes.constant(most))
 
 
 def _clamped_starts(starts: Sequence[Value], whole: Shape, part: Shape) -> list[Node]:
@@ -161,7 +161,7 @@ def _gather(planner: Planner, equation: Equation, x: Value, indices: Value) -> V
         place[axis] = batch[source]
     valid = nodes.TRUE
     for entry, axis in enumerate(numbers.start_index_map):
-        start = nodes.convert(indices.at([*batch, nodes.constant(entry)]), INT32)
+        start = nodes.as_index(indices.at([*batch, nodes.constant(entry)]))
         most = x.shape[axis] - params["slice_sizes"][axis]
         place[axis] = plus(place[axis], _clamped(start, most))
         valid = nodes.apply(lax.and_p, BOOL, valid, nodes.within(start, 0, most))

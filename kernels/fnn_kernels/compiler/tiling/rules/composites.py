@@ -64,8 +64,10 @@ _COMPOSITES: dict[str, tuple[Callable[..., Array], dict[str, Any]]] = {
     "tile": (_tile, {}),
     "roll": (_roll, {}),
     "scatter": (_scatter, {"combine": lambda old, new: new}),
-    "scatter-add": (_scatter, {"combine": lax.add}),
-    "scatter-mul": (_scatter, {"combine": lax.mul}),
+    **{
+        f"scatter-{name}": (_scatter, {"combine": getattr(lax, name)})
+        for name in ("add", "sub", "mul", "min", "max")
+    },
 }
 
 

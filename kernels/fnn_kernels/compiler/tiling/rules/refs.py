@@ -88,7 +88,7 @@ def _place(planner: Planner, ref: Ref, indexers: Sequence[Any], mask: Value | No
                     raise NotImplementedError("a kernel cannot close over an array; pass it in")
                 index = Value((), nodes.constant(index))
             along = picked[len(picked) - len(index.shape) :]
-            offset = planner.broadcast(index.astype(INT32), shape, along).node
+            offset = nodes.as_index(planner.broadcast(index, shape, along).node)
             # A mask is how a shifted index is kept from going below zero.
             if offset.high < 0 or not (is_slice or mask):
                 offset = _counted_from_the_end(offset, size)
