@@ -2,7 +2,8 @@
 
 JAX's own cache runs whatever it finds in its folder, with no checksum, and never mends a file that
 was cut short. So it gets a private temporary folder, which is filled from, and saved to, one
-entry of the kind that holds compiled kernels. Any trouble with it costs only time.
+entry of the kind that holds compiled kernels, and is evicted as those are. Any trouble with it
+costs only time.
 """
 
 import os
@@ -18,7 +19,7 @@ import zstandard
 from fnn_kernels.compiler.runtime.cache import Entry
 from jax.experimental.compilation_cache import compilation_cache
 
-_MAX_ENTRIES, _MAX_ENTRY_BYTES = 32, 2**23
+_MAX_ENTRY_BYTES = 2**23
 
 
 @contextmanager
@@ -68,10 +69,6 @@ def _pack(entry: Entry, folder: Path, programs: dict[str, bytes]) -> None:
                     kept[name], room = program, room - len(program)
             entry.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             entry.write(msgpack.packb(kept))
-        os.utime(entry.path)
-        entries = entry.path.parent.glob("[0-9a-f]" * len(entry.path.name))
-        for stale in sorted(entries, key=os.path.getmtime)[:-_MAX_ENTRIES]:
-            stale.unlink()
 
 
 @contextmanager

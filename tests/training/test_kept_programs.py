@@ -5,6 +5,7 @@ import os
 import jax
 import numpy as np
 import pytest
+from fnn_kernels.compiler.runtime import cache
 
 from functional_nn.cli import _programs
 
@@ -47,10 +48,16 @@ def test_a_damaged_or_foreign_entry_is_compiled_again(is_reused, tmp_path, monke
 
 
 def test_the_cache_is_bounded_and_can_be_turned_off(is_reused, tmp_path, monkeypatch):
-    monkeypatch.setattr(_programs, "_MAX_ENTRIES", 2)
-    assert [is_reused(subject) for subject in "abacab"] == [False, False, True, False, True, False]
+    def in_a_new_process(subject):
+        cache._trim.cache_clear()
+        return is_reused(subject)
+
+    assert not is_reused("a")
+    (entry,) = (tmp_path / "kernels/programs").iterdir()
+    monkeypatch.setattr(cache, "_MOST_BYTES", 2.5 * entry.stat().st_size)
+    assert list(map(in_a_new_process, "bacab")) == [False, True, False, True, False]
+    assert len(list(entry.parent.iterdir())) == 2
     monkeypatch.setattr(_programs, "_MAX_ENTRY_BYTES", 10)
     assert [is_reused("d"), is_reused("d")] == [False, False]
     jax.config.update("jax_enable_compilation_cache", False)
     assert not is_reused("b")
-    assert len(list((tmp_path / "kernels/programs").iterdir())) == 2
