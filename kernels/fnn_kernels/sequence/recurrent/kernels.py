@@ -9,19 +9,16 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from fnn_kernels.blocks.factors import Stretches, Words
 from fnn_kernels.blocks.loops import (
     Cover,
     Index,
     Ref,
     cdiv,
     floats,
-    fold,
     loop,
     maximum,
     minimum,
@@ -29,17 +26,15 @@ from fnn_kernels.blocks.loops import (
     steps_for,
 )
 from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, Format, format_for
-from fnn_kernels.blocks.packing import pack_panels, prefetch_share
 from fnn_kernels.blocks.precision import Precision, wide
-from fnn_kernels.blocks.register_tile import panels, product, tile_rows
-from fnn_kernels.blocks.rows import Part, along, padded
+from fnn_kernels.blocks.rows import Part, padded
 from fnn_kernels.compiler import cpu_call, current_cpu
 from fnn_kernels.normalization.layer_norm import DEFAULT_EPS
 from fnn_kernels.normalization.layer_norm_rows import normalize_row, row_gradient
 from fnn_kernels.sequence.cells import Cell, clear_rows, select_rows
+from fnn_kernels.sequence.recurrent.weights import Weights
 
 _MOST_ROWS = 48  # Of a grid step: their gates should stay in cache beside the weights.
-_FEW_ROWS, _SUMS = 3, 9  # So few rows make one tile, of so many vectors.
 _LEAST_NARROW = 32  # The hidden units from which 16-bit products repay packing the state.
 _UNIT_VECTORS = 2  # How many vectors of hidden units go through the cell together.
 
@@ -59,13 +54,6 @@ class _Plan(NamedTuple):
             lambda row: loop(units.blocks)(lambda block: body(row, units.part(block)))
         )
 
-    def panels(self, columns: int) -> Cover:
-        """Very few rows need wider panels, or each multiply-add would wait for the one before."""
-        if self.rows.size > _FEW_ROWS:
-            return panels(columns)
-        lanes = current_cpu().lanes
-        return Cover.of(columns, _SUMS // self.rows.size * lanes, lanes)
-
     def block(self, number: int, units: Part) -> Part:
         """Where some hidden units lie in an array of several gates."""
         return pl.ds(number * self.hidden + units.start, units.size)
@@ -81,85 +69,6 @@ def _plan(
     narrow = format_for(precision) == BFLOAT16 and hidden >= _LEAST_NARROW
     rows = Cover.of(batch, cdiv(batch, steps))
     return _Plan(cell, reverse, rows, hidden, BFLOAT16 if narrow else FLOAT32)
-
-
-def _factor_shapes(plan: _Plan, depth: int, cover: Cover) -> list[jax.ShapeDtypeStruct]:
-    """Scratch memory for the packed weights, and for the words that they multiply."""
-    words = cdiv(depth, plan.format.group)
-    weights = cover.blocks, words, round_up(cover.size, current_cpu().lanes)
-    rows = padded(plan.rows.size, words) if plan.format != FLOAT32 else (1,)
-    return [jax.ShapeDtypeStruct(shape, plan.format.word) for shape in (weights, rows)]
-
-
-def _pack(plan: _Plan, kernel_ref: Ref, packed_ref: Ref, cover: Cover, *, transposed: bool) -> None:
-    stretches = Stretches.whole(plan.format, kernel_ref.shape[transposed])
-    source, used_ref = (
-        Words(kernel_ref, int(transposed), stretches),
-        packed_ref.at[:, :, : cover.size],
-    )
-    pack_panels(source, used_ref, lambda panel: (0, cover.start(panel)), transposed=transposed)
-
-
-def _as_words(plan: _Plan, rows_ref: Ref, depth: int, words_ref: Ref) -> Ref:
-    """The left factor in the plan's format."""
-    if plan.format == FLOAT32:
-        return rows_ref
-    source = Words(rows_ref, 1, Stretches.whole(plan.format, depth))
-
-    @loop(plan.rows.size)
-    def _(row: Index) -> None:
-        @along(source.stretches.words)
-        def _(part: Part) -> None:
-            words_ref[row, part] = source[row, part]
-
-    return words_ref
-
-
-def _multiply(
-    format: Format,
-    left_ref: Ref,
-    packed_ref: Ref,
-    cover: Cover,
-    finish: Callable[[Part, Part, Array], None],
-    upcoming_refs: Sequence[Ref],
-    backwards: Index,
-    pieces: int = 1,
-) -> None:
-    """Hands each tile of ``left @ packed`` to ``finish``, with its rows and columns.
-
-    Meanwhile it prefetches what the cell is about to read and write, a little before each of the
-    equal ``pieces`` of each tile's sum. Going ``backwards`` (1) on every other step starts with the
-    weights that are still in the cache.
-    """
-    pieces = math.gcd(pieces, packed_ref.shape[1])
-    depth = packed_ref.shape[1] // pieces
-    # Heights differ by one at most: a low tile would wait on its own sums.
-    rows = left_ref.shape[0]
-    count = 1 if rows <= _FEW_ROWS else cdiv(rows, tile_rows(cover.size))
-    low, taller = divmod(rows, count)
-
-    @loop(cover.blocks)
-    def _(turn: Index) -> None:
-        panel = turn + backwards * (cover.blocks - 1 - 2 * turn)
-
-        def tile(index: Index, start: Index, height: int) -> None:
-            def add_piece(piece: Index, total: Array) -> Array:
-                for ref in upcoming_refs:
-                    share = (turn * count + index) * pieces + piece
-                    prefetch_share(ref, share, cover.blocks * count * pieces)
-                return product(
-                    depth,
-                    lambda k: left_ref[pl.ds(start, height), piece * depth + k],
-                    lambda k: packed_ref[panel, piece * depth + k, : cover.size],
-                    total,
-                    format,
-                )
-
-            total = fold(pieces, add_piece, jnp.zeros((height, cover.size)))
-            finish(pl.ds(start, height), cover.part(panel), total)
-
-        loop(taller)(lambda i: tile(i, i * (low + 1), low + 1))
-        loop(count - taller)(lambda i: tile(taller + i, taller * (low + 1) + i * low, low))
 
 
 def _at_step(plan: _Plan, t: Index, by_example: Sequence[Ref], by_step: Sequence[Ref]) -> list[Ref]:
@@ -188,8 +97,9 @@ def _recurrent_kernel(
 ) -> None:
     *kept_refs, packed_ref, words_ref, state_ref, projected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), gates_ref.shape[1]
-    columns = plan.panels(kernel_ref.shape[1])
-    _pack(plan, kernel_ref, packed_ref, columns, transposed=False)
+    weights = Weights(
+        plan.format, plan.rows.size, kernel_ref, packed_ref, words_ref, transposed=False
+    )
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -200,15 +110,14 @@ def _recurrent_kernel(
         projected_ref[rows, part] = total + bias_ref[part] if adds_bias else total
 
     def normalize(row: Index) -> None:
-        row_ref = projected_ref.at[row, : columns.total]
+        row_ref = projected_ref.at[row, : weights.columns.total]
         normalize_row(DEFAULT_EPS, row_ref, scale_ref, bias_ref, row_ref, z_ref)
 
     @loop(time)
     def _(step: Index) -> None:
         t, now = time - 1 - step if plan.reverse else step, step & 1
         upcoming_refs = _at_step(plan, t, [gates_ref, outputs_ref, *kept_refs[:1]], kept_refs[1:])
-        left_ref = _as_words(plan, state_ref.at[now, 0], plan.hidden, words_ref)
-        _multiply(plan.format, left_ref, packed_ref, columns, store_projection, upcoming_refs, now)
+        weights.multiply(state_ref.at[now, 0], store_projection, upcoming_refs, now)
         if scale_ref is not None:
             loop(plan.rows.size)(normalize)
 
@@ -258,7 +167,7 @@ def forward(
         ],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            *_factor_shapes(plan, hidden, plan.panels(width)),
+            *Weights.scratch(plan.format, plan.rows.size, hidden, width),
             padded(2, cell.states, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
@@ -281,8 +190,9 @@ def _recurrent_gradient_kernel(
 ) -> None:
     *dgates_refs, packed_ref, words_ref, dstate_ref, dprojected_ref, z_ref = refs
     cell, first, time = plan.cell, plan.rows.start(pl.program_id(0)), doutputs_ref.shape[1]
-    columns = plan.panels(plan.hidden)
-    _pack(plan, kernel_ref, packed_ref, columns, transposed=True)
+    weights = Weights(
+        plan.format, plan.rows.size, kernel_ref, packed_ref, words_ref, transposed=True
+    )
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -328,10 +238,7 @@ def _recurrent_gradient_kernel(
         following = minimum(t + 1, time - 1) if plan.reverse else maximum(t - 1, 0)
         by_example = doutputs_ref, previous_ref, *dgates_refs
         upcoming_refs = _at_step(plan, following, by_example, [saved_ref])
-        left_ref = _as_words(plan, dprojected_ref, kernel_ref.shape[1], words_ref)
-        _multiply(
-            plan.format, left_ref, packed_ref, columns, add_product, upcoming_refs, now, cell.gates
-        )
+        weights.multiply(dprojected_ref, add_product, upcoming_refs, now, cell.gates)
 
     @plan.each_unit
     def _(row: Index, units: Part) -> None:
@@ -353,7 +260,7 @@ def backward(
         [floats(*dfinal.shape), *[floats(batch, time, width)] * (1 + cell.keeps_apart)],
         grid=plan.rows.blocks,
         scratch_shapes=[
-            *_factor_shapes(plan, width, plan.panels(hidden)),
+            *Weights.scratch(plan.format, plan.rows.size, width, hidden),
             padded(2, cell.states + 1, plan.rows.size, hidden),
             padded(plan.rows.size, width),
             (width,),
