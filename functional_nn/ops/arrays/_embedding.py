@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch import BatchAxes, Implementation
+from fnn_kernels.dispatch import Implementation
 from fnn_kernels.linear import embedding as kernels
 from jax import Array
 from jax.typing import ArrayLike
@@ -45,9 +45,9 @@ def _look_up(implementation: Implementation, table: Array, indices: Array) -> Ar
     return _embedding(implementation, uses, table).reshape(*indices.shape, table.shape[1])
 
 
-@partial(differentiable, static=(0,), batch=BatchAxes((0, None), (0,)))
+@partial(differentiable, static=(0,), batch=kernels.LOOKUP_AXES)
 def _embedding(implementation: Implementation, uses: Array, table: Array) -> Array:
-    return kernels.lookup(table, uses)
+    return kernels.lookup(uses, table)
 
 
 def _embedding_fwd(

@@ -4,8 +4,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch import BatchAxes, Implementation
-from fnn_kernels.linear.dense import Layer, Mask
+from fnn_kernels.dispatch import Implementation
+from fnn_kernels.linear.dense import Layer, Mask, batch_axes
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -124,7 +124,7 @@ def _dtype(*operands: Array | None) -> jnp.dtype:
     return jnp.result_type(*jax.tree.leaves(operands))
 
 
-@partial(differentiable, static=(0,), batch=BatchAxes((0, None, None, 0, 0, None, None), (0,)))
+@partial(differentiable, static=(0,), batch=batch_axes(products=1))
 def _dense(
     layer: Layer, x: Array, kernel: Array, bias: Array | None, residual: Array | None, mask: Mask
 ) -> Array:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from fnn_kernels.dispatch import BatchAxes, Implementation
-from fnn_kernels.linear.dense import Layer, Mask
+from fnn_kernels.dispatch import Implementation
+from fnn_kernels.linear.dense import Layer, Mask, batch_axes
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -110,7 +110,7 @@ def _passes(
     return y, hidden, kept
 
 
-@partial(differentiable, static=(0,), batch=BatchAxes((0, *[None] * 6, 0, 0, None, None), (0,)))
+@partial(differentiable, static=(0,), batch=batch_axes(products=3))
 def _feed_forward(
     layer: Layer, x: Array, weights: _Weights, residual: Array | None, mask: Mask
 ) -> Array:

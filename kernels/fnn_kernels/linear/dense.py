@@ -12,13 +12,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from fnn_kernels.blocks.precision import Precision
-from fnn_kernels.dispatch import Implementation
+from fnn_kernels.dispatch import BatchAxes, Implementation
 from fnn_kernels.linear.gemm.operands import NOTHING, Elementwise
 from fnn_kernels.linear.product import rows_times_matrix, summed_over_rows
 from fnn_kernels.pointwise.activations import ACTIVATIONS
-from fnn_kernels.pointwise.dropout import masked
+from fnn_kernels.pointwise.dropout import dropout, masked
 
 Mask = tuple[Array, Array, Array] | None
+
+
+def batch_axes(products: int) -> BatchAxes:
+    """Those of a function of ``x``, a kernel and a bias for each product, a residual and a mask."""
+    return BatchAxes((0, *[None, None] * products, 0, *dropout.batch_in[1:]), (0,))
 
 
 class Layer(NamedTuple):

@@ -11,8 +11,10 @@ from jax.experimental import pallas as pl
 from fnn_kernels.blocks.loops import Index, Ref, cdiv, chunks, integers, loop, share, steps_for
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.dispatch import Operation
+from fnn_kernels.dispatch import BatchAxes, Operation
 from fnn_kernels.dispatch.sharding import run_with_types
+
+LOOKUP_AXES = BatchAxes((0, None), (0,))
 
 _LEAST_ELEMENTS = 16 * 1024
 _LEAST_WIDTH = 32  # Adding a shorter row costs less than following a list to it.
@@ -26,14 +28,14 @@ def _locate(indices: Array, count: int) -> tuple[Array, Array]:
     return rows, jnp.where(rows == indices, 1.0, jnp.nan)
 
 
-def lookup(table: Array, indices: Array) -> Array:
+def lookup(indices: Array, table: Array) -> Array:
     """``table[indices]``, which XLA does as fast as a kernel."""
 
-    def gather(table: Array, indices: Array) -> list[Array]:
+    def gather(indices: Array, table: Array) -> list[Array]:
         rows, factors = _locate(indices, table.shape[0])
         return [table.take(rows, 0, mode="clip") * factors[:, None].astype(table.dtype)]
 
-    return run_with_types(gather, (table, indices), (None, 0), (0,))[0]
+    return run_with_types(gather, (indices, table), *LOOKUP_AXES)[0]
 
 
 def _gradient(dy: Array, indices: Array, *, count: int) -> Array:
