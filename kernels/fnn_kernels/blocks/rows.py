@@ -7,14 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import (
-    Index,
-    Ref,
-    chunks,
-    fold,
-    loop,
-    odd_lines,
-)
+from fnn_kernels.blocks.loops import Index, Ref, chunks, fold, loop, odd_lines
 from fnn_kernels.compiler import current_cpu
 
 Part = Any  # A `pl.ds` slice.
@@ -33,25 +26,32 @@ def reduce_along(
     width: int,
     terms: Callable[[Part], Sequence[Array]],
     initial: Sequence[float],
-    combine: Callable[[Array, Array], Array],
-    reduce: Callable[[Array], Array],
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    reduce: Callable[[Array, int], Array] = jnp.sum,
+    rows: tuple[int, ...] = (),
 ) -> list[Array]:
-    """Reduces a row's ``terms``: slices by ``combine``, then the lanes by ``reduce``."""
-    chunk = _CHUNK_VECTORS * current_cpu().lanes
+    """Reduces each ``[*rows, width]`` array that ``terms`` gives in slices, along its last axis.
+
+    The slices are joined by ``combine``, starting from ``initial``, and the lanes by ``reduce``.
+    """
+    # Several rows are independent work enough, and need the registers.
+    vectors, unroll = (1, 2) if rows else (_CHUNK_VECTORS, 1)
+    chunk = vectors * current_cpu().lanes
     whole, rest = divmod(width, chunk)
 
     def step(i: Index, totals: list[Array]) -> list[Array]:
         return list(map(combine, totals, terms(pl.ds(i * chunk, chunk))))
 
-    parts = [fold(whole, step, [jnp.full(chunk, x, jnp.float32) for x in initial])] if whole else []
+    starts = (jnp.full((*rows, chunk), x, jnp.float32) for x in initial)
+    parts = [fold(whole, step, list(starts), unroll=unroll)] if whole else []
     parts += [list(terms(pl.ds(whole * chunk, rest)))] if rest else []
-    reduced = [[reduce(values) for values in part] for part in parts]
+    reduced = [[reduce(values, -1) for values in part] for part in parts]
     return reduced[0] if len(reduced) == 1 else list(map(combine, *reduced))
 
 
-def sums_along(width: int, count: int, terms: Callable[[Part], Sequence[Array]]) -> list[Array]:
-    """The sums over a row of the ``count`` arrays that ``terms`` gives for each slice of it."""
-    return reduce_along(width, terms, [0.0] * count, jnp.add, jnp.sum)
+def sum_along(width: int, terms: Callable[[Part], Array], rows: tuple[int, ...] = ()) -> Array:
+    """The sums over the last axis of a ``[*rows, width]`` array that ``terms`` gives in slices."""
+    return reduce_along(width, lambda part: [terms(part)], [0.0], rows=rows)[0]
 
 
 def larger(x: Array, peak: Array) -> Array:

@@ -3,19 +3,19 @@
 from jax import Array, lax
 
 from fnn_kernels.blocks.loops import Ref
-from fnn_kernels.blocks.rows import Part, along, sums_along
+from fnn_kernels.blocks.rows import Part, along, reduce_along, sum_along
 
 
 def _measure_row(x_ref: Ref, eps: float, z_ref: Ref) -> Array:
     """Leaves the centred row in ``z_ref``, and returns what standardises it."""
     width, first = x_ref.shape[0], x_ref[0]
-    mean = sums_along(width, 1, lambda part: [x_ref[part] - first])[0] / width
+    mean = sum_along(width, lambda part: x_ref[part] - first) / width
 
-    def squares(part: Part) -> list[Array]:
+    def squares(part: Part) -> Array:
         z_ref[part] = offset = x_ref[part] - first - mean
-        return [offset * offset]
+        return offset * offset
 
-    return lax.rsqrt(sums_along(width, 1, squares)[0] / width + eps)
+    return lax.rsqrt(sum_along(width, squares) / width + eps)
 
 
 def normalize_row(
@@ -42,7 +42,7 @@ def row_gradient(
             ref[part] += term
         return [dy * scale_ref[part], dy * scale_ref[part] * z]
 
-    offset, slope = (total / width for total in sums_along(width, 2, terms))
+    offset, slope = (total / width for total in reduce_along(width, terms, [0.0, 0.0]))
 
     @along(width)
     def _(part: Part) -> None:

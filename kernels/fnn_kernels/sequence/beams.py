@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, chunks, floats, fold, integers, loop, unravel
 from fnn_kernels.blocks.precision import wide
-from fnn_kernels.blocks.rows import Part, is_large, peak_along, sums_along
+from fnn_kernels.blocks.rows import is_large, peak_along, sum_along
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.normalization.softmax import (
@@ -113,11 +113,8 @@ def _extend_kernel(
     def offer_continuations(beam: Index) -> None:
         row = logits_ref.at[example, beam]
         peak = peak_along(vocabulary, lambda part: row[part])
-
-        def terms(part: Part) -> list[Array]:
-            return [jnp.exp(row[part] - peak)]
-
-        normalizer = jnp.log(at_least_one_term(sums_along(vocabulary, 1, terms)[0]))
+        total = sum_along(vocabulary, lambda part: jnp.exp(row[part] - peak))
+        normalizer = jnp.log(at_least_one_term(total))
 
         def total_with(logit: Array) -> Array:
             return log_probs_ref[example, beam] + (logit - peak - normalizer)

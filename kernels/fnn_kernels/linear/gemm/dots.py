@@ -1,15 +1,13 @@
 """``a @ b.T`` for an ``a`` of few rows: dot products along the rows, reading ``b`` once."""
 
-from collections.abc import Callable
 from functools import partial
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Cover, Index, Ref, floats, fold, loop, steps_for
+from fnn_kernels.blocks.loops import Cover, Index, Ref, floats, loop, steps_for
 from fnn_kernels.blocks.precision import wide
-from fnn_kernels.blocks.rows import Part
+from fnn_kernels.blocks.rows import sum_along
 from fnn_kernels.compiler import cpu_call, current_cpu
 
 _MOST_ROWS = 3  # Of `a` in a tile.
@@ -27,20 +25,6 @@ def dots(a: Array, b: Array) -> Array:
     return cpu_call(kernel, floats(len(a), len(b)), grid=blocks.blocks)(a, b)
 
 
-def summed_along(depth: int, terms: Callable[[Part], Array], shape: tuple[int, ...]) -> Array:
-    """The sums over the last axis of a ``[*shape, depth]`` array that ``terms`` gives in slices."""
-    lanes = current_cpu().lanes
-    whole, rest = divmod(depth, lanes)
-
-    def add(i: Index, total: Array) -> Array:
-        return total + terms(pl.ds(i * lanes, lanes))
-
-    parts = [fold(whole, add, jnp.zeros((*shape, lanes)), unroll=2)] if whole else []
-    parts += [terms(pl.ds(whole * lanes, rest))] if rest else []
-    first, *others = (part.sum(-1) for part in parts)
-    return sum(others, first)
-
-
 def _dots_kernel(
     rows: Cover, blocks: Cover, streams: Cover, a_ref: Ref, b_ref: Ref, out_ref: Ref
 ) -> None:
@@ -53,7 +37,7 @@ def _dots_kernel(
         @loop(rows.blocks)
         def _(tile: Index) -> None:
             down = rows.part(tile)
-            out_ref[down, across] = summed_along(
+            out_ref[down, across] = sum_along(
                 a_ref.shape[1],
                 lambda part: wide(a_ref[down, part])[:, None] * wide(b_ref[across, part])[None],
                 (rows.size, streams.size),

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, floats, loop, unravel
 from fnn_kernels.blocks.precision import wide
-from fnn_kernels.blocks.rows import Part, along, clear, is_large, sums_along
+from fnn_kernels.blocks.rows import Part, along, clear, is_large, sum_along
 from fnn_kernels.compiler import cpu_call
 from fnn_kernels.dispatch import Operation
 from fnn_kernels.reductions.sums import column_sums
@@ -30,11 +30,11 @@ def _additive_kernel(context_ref: Ref, state_ref: Ref, weights_ref: Ref, scores_
     def _(pair: Index) -> None:
         beam, t = unravel(pair, (beams, time))
 
-        def terms(part: Part) -> list[Array]:
+        def terms(part: Part) -> Array:
             match = jnp.tanh(context_ref[example, t, part] + state_ref[example, beam, part])
-            return [match * weights_ref[part]]
+            return match * weights_ref[part]
 
-        (scores_ref[example, beam, t],) = sums_along(weights_ref.shape[0], 1, terms)
+        scores_ref[example, beam, t] = sum_along(weights_ref.shape[0], terms)
 
 
 def _scores_by_kernel(context: Array, state: Array, weights: Array) -> Array:

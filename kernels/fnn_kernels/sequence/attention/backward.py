@@ -27,9 +27,8 @@ from fnn_kernels.blocks.loops import (
 )
 from fnn_kernels.blocks.precision import wide
 from fnn_kernels.blocks.register_tile import product
-from fnn_kernels.blocks.rows import Part, clear
+from fnn_kernels.blocks.rows import Part, clear, sum_along
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.linear.gemm.dots import summed_along
 from fnn_kernels.reductions.sums import column_sums, count_parts
 from fnn_kernels.sequence.attention.definition import Operands
 from fnn_kernels.sequence.attention.head import Block, Head, copy_row, each_of
@@ -99,8 +98,8 @@ def _pack_rows(head: Head, block: Block, saved_refs: Sequence[Ref], scratch: _Sc
         dy = head.query_row(dy_ref, number, 1 / total_ref[place])
         # An infinite peak gives no weight to the rows that only fill the last tile.
         scratch.statistics[0, row] = jnp.where(number < head.rows, peak_ref[place], jnp.inf)
-        scratch.statistics[1, row] = summed_along(
-            y_ref.shape[3], lambda part: dy(part) * wide(outputs_ref[part]), ()
+        scratch.statistics[1, row] = sum_along(
+            y_ref.shape[3], lambda part: dy(part) * wide(outputs_ref[part])
         )
         return dy
 

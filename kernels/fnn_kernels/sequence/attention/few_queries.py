@@ -13,9 +13,16 @@ from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.loops import Index, Ref, floats, fold, loop, minimum
 from fnn_kernels.blocks.precision import Precision, wide
-from fnn_kernels.blocks.rows import Part, along, clear_matrix, finite_peak, larger, positions
+from fnn_kernels.blocks.rows import (
+    Part,
+    along,
+    clear_matrix,
+    finite_peak,
+    larger,
+    positions,
+    sum_along,
+)
 from fnn_kernels.compiler import cpu_call, current_cpu
-from fnn_kernels.linear.gemm.dots import summed_along
 from fnn_kernels.normalization.softmax import at_least_one_term
 from fnn_kernels.pointwise.dropout import masked
 from fnn_kernels.sequence.attention.definition import Operands, Reach
@@ -55,7 +62,7 @@ class _Query(NamedTuple):
         """For each head, this query's row of one array times a row of another."""
         own_ref, other_ref = self.rows(own_ref, self.number), self.rows(other_ref, time)
         heads, depth = own_ref.shape
-        return summed_along(
+        return sum_along(
             depth, lambda part: wide(own_ref[:, part]) * wide(other_ref[:, part]), (heads,)
         )
 
