@@ -8,6 +8,7 @@ from functional_nn.training.tasks.arrays import (
     _reconstruction,
     _supervised,
     _table_data,
+    _table_task,
 )
 from functional_nn.training.tasks.finetuning import _photographs, _sentences
 from functional_nn.training.tasks.given import _positions, _tasks
@@ -47,6 +48,7 @@ MODELS: list[type[ModelConfig]] = [
 
 TASKS: list[type[Task]] = [
     _supervised.SupervisedArrays,
+    _table_task.SupervisedTable,
     _reconstruction.Reconstruction,
     _text.NextCharacter,
     _trees.TreeLabelling,

@@ -95,7 +95,7 @@ def decode_task(read: Callable[[str], bytes], folder: Path) -> Task:
     try:
         record = msgspec.json.decode(read(TASK), type=_TaskRecord)
         _check_version(record.version, _TASK_VERSION, folder / TASK)
-        content = _from_version_1(record.task) if record.version == 1 else record.task
+        content = _migrated(record.task, record.version)
         task = msgspec.json.decode(content, type=Union[*TASKS])
     except msgspec.DecodeError as error:
         raise ValueError(f"{folder / TASK} is damaged: {error}") from error
@@ -107,12 +107,14 @@ class _TaskRecord(msgspec.Struct):
     task: msgspec.Raw
 
 
-def _from_version_1(content: msgspec.Raw) -> bytes:
-    """It had a task for each of two heads, and its own rules for reading files."""
+def _migrated(content: msgspec.Raw, version: int) -> bytes:
+    """Version 1 had a task for each of two heads, none for tables, and other rules for reading."""
     task = msgspec.json.decode(content, type=dict)
     if task.get("kind") in ("classification", "regression"):
         task = {"kind": "supervised", "inputs": task.pop("inputs", None), "head": task}
-    elif task.get("kind") in ("kann", "translation"):
+    if isinstance(inputs := task.get("inputs"), dict) and inputs.get("kind") == "columns":
+        task["kind"] = "table"
+    if version == 1 and task.get("kind") in ("kann", "translation"):
         task["version"] = 1
     return msgspec.json.encode(task)
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from functional_nn import data, kann
 from functional_nn._progress import track
-from functional_nn.data import ArraySource, Columns, Examples, Scaling, Source
+from functional_nn.data import ArraySource, Examples, Scaling, Source
 from functional_nn.kann._conversion import Affine
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Task, on_broken
@@ -25,7 +25,7 @@ _PREDICTION_BATCHES = {1: math.inf, 16: math.inf, 128: 2**15, 2048: 512}
 class ArrayTask(Task, frozen=True):
     """A task on examples of one shape."""
 
-    inputs: Columns | Scaling
+    inputs: Scaling
 
     input_names: ClassVar[tuple[str, ...]] = ("x",)
 
@@ -34,14 +34,7 @@ class ArrayTask(Task, frozen=True):
         """The shape of one example, as the model sees it."""
         return self.inputs.shape
 
-    @property
-    def of_target(self) -> str:
-        """Such as `` of 'price'``, if the target has a name."""
-        return f" of {self.inputs.target!r}" if isinstance(self.inputs, Columns) else ""
-
     def details(self) -> list[str]:
-        if isinstance(self.inputs, Columns):
-            return self.inputs.describe()
         return [f"inputs: {' x '.join(map(str, self.input_shape))}"]
 
     def targets(self, examples: Examples) -> np.ndarray | None:
@@ -54,32 +47,6 @@ class ArrayTask(Task, frozen=True):
     def signature(self, batch: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         dtype = jnp.int32 if getattr(self.inputs, "needs_integers", False) else jnp.float32
         return (jax.ShapeDtypeStruct((batch, *self.input_shape), dtype),)
-
-    def from_raw(self, model: Any, *inputs: Array) -> Any:
-        if not isinstance(self.inputs, Columns):
-            return self.forward(model, *inputs)
-        mean, scale = self._scaling()
-        return self.forward(model, (inputs[0] - mean) / scale)
-
-    def export_notes(self) -> dict[str, Any]:
-        if not isinstance(self.inputs, Columns):
-            return Task.export_notes(self)
-        return Task.export_notes(self) | {"features": [each.name for each in self.inputs.inputs]}
-
-    def onnx_inputs(self, graph: Any) -> list[Any]:
-        if not isinstance(self.inputs, Columns):
-            return Task.onnx_inputs(self, graph)
-        from functional_nn.onnx._tables import encode_columns
-
-        return [encode_columns(graph, self.inputs)]
-
-    def onnx_trial(self, model: Any, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        if not isinstance(self.inputs, Columns):
-            return Task.onnx_trial(self, model, count)
-        from functional_nn.onnx._tables import example_cells
-
-        cells, table = example_cells(self.inputs, count)
-        return cells, self.apply(self.served, model, [table])[0]
 
     def example_inputs(self, count: int) -> list[np.ndarray]:
         (noise,), (mean, scale) = Task.example_inputs(self, count), self._scaling()
@@ -96,34 +63,20 @@ class ArrayTask(Task, frozen=True):
 
     def _scaling(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and scale that standardise the last axis."""
-        if isinstance(self.inputs, Columns):
-            _, mean, scale = zip(*self.inputs.inputs, strict=True)
-        else:
-            mean, scale = tuple(self.inputs.mean or [0]), tuple(self.inputs.scale or [1])
+        mean, scale = self.inputs.mean or [0], self.inputs.scale or [1]
         return np.array(mean, np.float32), np.array(scale, np.float32)
 
     def read(self, *inputs: Any) -> Source:
-        if isinstance(self.inputs, Columns):
-            if len(inputs) != 1:
-                raise ValueError(f"Give one table to evaluate on, not {len(inputs)}.")
-            table = self.inputs.open(*inputs)
-            table, labelled = self.inputs.labelled(table, getattr(self, "classes", None))
-            examples = self.inputs.encode(table)
-        elif len(inputs) > 2:
+        if len(inputs) > 2:
             raise ValueError(
                 "Give one file, folder or array to evaluate on, and at most its labels."
             )
-        elif isinstance(inputs[0], Path):
-            examples = labelled = next(self._read_arrays(*inputs))
+        if isinstance(inputs[0], Path):
+            examples = next(self._read_arrays(*inputs))
         else:
             x, *y = map(np.asarray, inputs)
-            examples = labelled = self.inputs.conform(Examples("the input", x, y[0] if y else None))
-        return ArraySource(examples, np.arange(len(examples.x)), self.targets(labelled))
-
-    def open_table(self, source: Any) -> data.Table:
-        if not isinstance(self.inputs, Columns):
-            return Task.open_table(self, source)
-        return self.inputs.open(source)
+            examples = self.inputs.conform(Examples("the input", x, y[0] if y else None))
+        return ArraySource(examples, np.arange(len(examples.x)), self.targets(examples))
 
     def apply(self, function: Any, model: Any, inputs: Iterable[Any]) -> tuple[Any, list[str]]:
         """``function(model, x)`` over every example in ``inputs``, and their files, if images."""
@@ -149,9 +102,7 @@ class ArrayTask(Task, frozen=True):
         return jax.tree.map(join, *outputs), files if all(part.files for part in parts) else []
 
     def _open(self, source: Any) -> Iterator[Examples]:
-        if isinstance(self.inputs, Columns):
-            yield self.inputs.encode(self.inputs.open(source))
-        elif isinstance(source, str | Path):
+        if isinstance(source, str | Path):
             yield from self._read_arrays(Path(source), labelled=False, on_broken=on_broken.get())
         elif isinstance(source, list) and all(isinstance(item, str | Path) for item in source):
             for path in source:
@@ -167,7 +118,6 @@ class ArrayTask(Task, frozen=True):
         self, path: Path, labels_path: Path | None = None, **how: Any
     ) -> Iterator[Examples]:
         """The examples in a file, unless all are broken; of several splits, the most held-out."""
-        assert isinstance(self.inputs, Scaling)
         shape, framing = self.input_shape, self.inputs.framing
         if splits := data.read_like(path, shape, labels_path, framing=framing, **how):
             yield self.inputs.conform(

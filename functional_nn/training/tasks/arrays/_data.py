@@ -76,13 +76,6 @@ class LabelledData(SupervisedData, frozen=True):
         cuts = {name: (pool, rows) for name, rows in zip(Splits._fields, cut, strict=True)}
         return cuts | own | {"train": cuts["train"]}
 
-    def new_task(self, problem: str, inputs: Any, rows: Rows) -> ArrayTask:
-        """A task whose head is learnt from the training rows."""
-        if problem == "reconstruction":
-            return Reconstruction(inputs)
-        head = self.new_head(problem, rows, getattr(inputs, "target", None))
-        return SupervisedArrays(inputs, head)
-
     def scaling(self, pool: Examples, rows: np.ndarray) -> Scaling:
         """How arrays are standardised."""
         return Scaling.learn(pool, rows)
@@ -104,8 +97,10 @@ class LabelledData(SupervisedData, frozen=True):
         if task is None:
             scaling = self.scaling(*rows["train"])
             scaling = msgspec.structs.replace(scaling, groups_copies=groups_copies)
-            task = self.new_task(problem, scaling, rows)
-        assert isinstance(task.inputs, Scaling)
+            if problem == "reconstruction":
+                task = Reconstruction(scaling)
+            else:
+                task = SupervisedArrays(scaling, self.new_head(problem, rows))
         sources = {}
         for name, (examples, own_rows) in rows.items():
             examples = task.inputs.conform(examples)

@@ -14,12 +14,13 @@ from flax import nnx
 from msgspec.structs import asdict
 
 from functional_nn import models
-from functional_nn.data import Columns, Splits
+from functional_nn.data import Splits
 from functional_nn.models._resnet import Stem
 from functional_nn.training.tasks._task import Fraction, ModelConfig, Positive, Task
 from functional_nn.training.tasks.arrays._reconstruction import Reconstruction
 from functional_nn.training.tasks.arrays._supervised import SupervisedArrays
 from functional_nn.training.tasks.arrays._table_data import TableData
+from functional_nn.training.tasks.arrays._table_task import SupervisedTable
 
 _Widths = tuple[Positive, ...]
 
@@ -63,13 +64,14 @@ class TableEnsembleConfig(_Predictor, frozen=True, tag="table_ensemble"):
         return data.prepare(seed, saved, **encoding, **given)
 
     def build(self, task: SupervisedArrays, rngs: nnx.Rngs) -> nnx.Module:
-        columns, options = task.inputs, asdict(self)
-        count = len(columns.features) if isinstance(columns, Columns) else math.prod(columns.shape)
+        columns = task.inputs if isinstance(task, SupervisedTable) else None
+        count = len(columns.features) if columns else math.prod(task.input_shape)
+        options = asdict(self)
         if self.column_dropout is None:
             # Many columns can stand in for each other. A regression needs the exact values of all.
             options["column_dropout"] = 0.15 * (count >= 30 and task.problem != "regression")
         build = partial(models.TableEnsemble, outputs=task.outputs, **options, rngs=rngs)
-        if not isinstance(columns, Columns):
+        if columns is None:
             return build(numbers=count)
         return build(
             numbers=columns.knots,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from functional_nn import ops
-from functional_nn.data import Scaling, Source
+from functional_nn.data import Source
 from functional_nn.models import VAE
 from functional_nn.training.reports._lines import after_files, number_lines
 from functional_nn.training.reports._pictures import draw_images
@@ -35,8 +35,6 @@ class Reconstruction(ArrayTask, frozen=True, tag="reconstruction"):
 
     A VAE adds its KL divergence, which makes the loss the negative evidence lower bound.
     """
-
-    inputs: Scaling
 
     def measure(
         self, model: Any, batch: Mapping[str, Array], *, training: bool

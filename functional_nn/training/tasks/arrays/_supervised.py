@@ -18,7 +18,7 @@ class SupervisedArrays(Supervised, ArrayTask, frozen=True, tag="supervised"):
     head: AnyHead
 
     def describe(self) -> str:
-        return self.head.describe(self.of_target)
+        return self.head.describe()
 
     def details(self) -> list[str]:
         return ArrayTask.details(self) + self.head.details()

@@ -13,6 +13,7 @@ from functional_nn._progress import log
 from functional_nn.data import ArraySource, Columns, Examples, Kinds, Splits, Table
 from functional_nn.training.tasks.arrays._array_task import ArrayTask
 from functional_nn.training.tasks.arrays._data import Cutter, LabelledData
+from functional_nn.training.tasks.arrays._table_task import SupervisedTable
 
 _MARKS: dict[str | None, Literal[".", ","]] = {"point": ".", "comma": ","}
 # Numbers with a unit and at most this many values, such as "36 months", are names of classes.
@@ -74,7 +75,7 @@ class TableData(LabelledData, frozen=True, tag="table"):
             if indexed and problem == "regression":
                 stretch = data.learn_stretch(data.target_values(pool)[rows["train"][1]])
                 columns = msgspec.structs.replace(columns, stretch=stretch)
-            task = self.new_task(problem, columns, rows)
+            task = SupervisedTable(columns, self.new_head(problem, rows, target))
         encoded = {
             split: (task.inputs.encode(part), task.targets(labelled[split]))
             for split, part in tables.items()

@@ -8,7 +8,7 @@ from jax import Array
 from msgspec.structs import replace
 
 from functional_nn import ops
-from functional_nn.data import Decoding, Framing, Scaling, Splits
+from functional_nn.data import Decoding, Framing, Splits
 from functional_nn.models.pretrained._checkpoint import Checkpoint
 from functional_nn.models.pretrained._designs import ImageDesign, image_design
 from functional_nn.models.pretrained._inputs import image_recipe
@@ -74,7 +74,7 @@ class PhotographData(ImageData, frozen=True, tag="photographs"):
                 f"images of {channels} channels. Set data.shape = [height, width, channels]."
             )
         task, splits = self.prepare_images(examples, seed, None)
-        assert isinstance(task, SupervisedArrays) and isinstance(task.inputs, Scaling)
+        assert isinstance(task, SupervisedArrays)
         inputs = task.inputs
         if inputs.pixels:  # Other arrays have no known scale, so keep the one that was learnt.
             mean, std = (
