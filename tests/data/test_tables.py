@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from functional_nn import data
+from functional_nn.data.tables._cells import category_key, category_keys
 
 CLEAN = """\
 length,mass,colour,kind
@@ -263,6 +264,20 @@ def test_a_date_gives_its_time_and_its_place_in_the_year_week_and_day(tmp_path, 
     np.testing.assert_allclose(encode(learn(table), {"on": times}), features[:-1], atol=1e-5)
 
 
+def test_text_with_a_colon_is_no_date_and_a_clock_may_be_left_out(tmp_path):
+    for cells in (["日本:1", "é x:", ":"], ["12:30", "1:05"], ["31.01.2024 18:61"]):
+        assert not column(tmp_path, cells * 2)[0].holds_dates("a")
+    table, _ = column(tmp_path, ["2.1.1970 6:00", "", "3.1.1970", "1.1.1970, 12:00 AM"])
+    np.testing.assert_array_equal(table.dates("a", None)[0], [1.25, np.nan, 2, 0])
+
+
+def test_keys_of_many_cells_are_those_of_each():
+    cells = ["Red", "RED.", "a  b", "A b", "Aa", "No", "N/A", "nan", "É b", "a\tb", "x.", "", "A-"]
+    for literal in (False, True):
+        keys = category_keys(pa.array(cells, pa.large_string()), literal=literal)
+        assert keys.to_pylist() == [category_key(cell, literal=literal) for cell in cells]
+
+
 def test_an_open_date_is_read_as_in_training(tmp_path):
     for first, kinds in [("13/01/2024", {}), ("03/01/2024", {"day_first": True})]:
         columns = learn(read(tmp_path, f"on,y\n{first},0\n05/03/2024,1\n"), **kinds)
@@ -388,6 +403,7 @@ def column(tmp_path, cells, name="a", **kinds):
         (["-3°C", "21.5 °C", "0°C"], [-3, 21.5, 0]),
         (["80 m²", "64 m²", "1 200 m²"], [80, 64, 1200]),
         (["5.1 l/100km", "7 l/100km"], [5.1, 7]),
+        (["5 µg", "7µg"], [5, 7]),
         (["USD 5", "USD 70"], [5, 70]),
     ],
 )
@@ -404,6 +420,7 @@ def test_numbers_with_one_unit(tmp_path, cells, values):
         ["Zone 3", "Zone 4"],
         ["A1", "A2"],
         ["9th", "11th"],
+        ["1\N{EN DASH}3", "2\N{EN DASH}3"],
         ["2 kg", "500 g"],
         ["$5", "€5"],
         ["5k", "500"],

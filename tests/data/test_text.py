@@ -204,3 +204,13 @@ def test_lines_are_those_that_wc_counts(tmp_path):
     pairs = read_parallel(tmp_path / "c.en", tmp_path / "c.de")
     want = [("red dog", "roter Hund"), ("big cat", "große Katze")]
     assert [(source.text, target.text) for source, target in pairs] == want
+
+
+@pytest.mark.parametrize("mark", ["", "\N{LOWER ONE EIGHTH BLOCK}"])
+def test_subwords_are_those_that_sentencepiece_gives_for_whole_sentences(mark):
+    sentencepiece, rng = pytest.importorskip("sentencepiece"), np.random.default_rng(0)
+    lines = ["".join(rng.choice([*"aabé.  ", mark], rng.integers(25))) for _ in range(300)]
+    subwords = Subwords.learn(lines, 60)
+    whole = sentencepiece.SentencePieceProcessor(model_proto=subwords.model)
+    for some in (lines, ["x y", "axx yb", " "], [""], []):
+        assert [x.tolist() for x in subwords.encode(some)] == whole.encode(some, add_eos=True)

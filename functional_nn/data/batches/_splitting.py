@@ -1,11 +1,13 @@
 """Holding rows out for validation and the test: at random, by group, or by time."""
 
 import numpy as np
+import pyarrow as pa
 
 Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Data repeats by its nature if it has fewer different rows than this, or over this many of each.
 _FEW_ROWS, _MANY_COPIES = 20, 6
+_HASHED_BYTES = 2**18  # At a time.
 
 
 def split_rows(
@@ -27,18 +29,17 @@ def split_rows(
             and training gets at least one row of each.
         groups: A number for each row. Rows with the same number stay in one split.
     """
-    first = members = np.arange(count)
+    members = np.arange(count)
     if groups is not None:
-        _, first, members = np.unique(groups, return_index=True, return_inverse=True)
         # In order of appearance, so that the numbers' own values make no difference.
-        first, members = np.sort(first), np.argsort(np.argsort(first))[members]
+        members = pa.array(groups).dictionary_encode().indices.to_numpy()
     rng = np.random.default_rng(seed)
-    order = rng.permutation(len(first))
+    order = rng.permutation(members.max(initial=-1) + 1)
     if classes is not None and count:
         small = classes.astype(np.min_scalar_type(classes.max()))  # NumPy sorts these by radix.
         # A group counts as its rarest class, which is the one that needs sharing out.
         by_rarity = np.argsort(-np.bincount(small)[small], kind="stable")
-        of_groups = np.empty(len(first), small.dtype)
+        of_groups = np.empty(len(order), small.dtype)
         of_groups[members[by_rarity]] = small[by_rarity]
         order = _interleaved(order, of_groups, rng)
     return _cut(np.argsort(order)[members], validation, test, "groups")
@@ -51,21 +52,31 @@ def split_by_time(times: np.ndarray, validation: float, test: float) -> Cuts:
 
 def row_keys(x: np.ndarray) -> np.ndarray:
     """A number for each example, which is the same for exact copies within this process."""
-    return np.fromiter((hash(row.tobytes()) for row in np.asarray(x)), np.int64, len(x))
+    x = np.asarray(x).astype(str) if x.dtype == object else np.asarray(x)
+    keys, size = np.empty(len(x), np.int64), x[:1].nbytes or 1
+    for start in range(0, len(x), step := 1 + _HASHED_BYTES // size):
+        rows = np.frombuffer(np.ascontiguousarray(x[start : start + step]), f"V{size}").tolist()
+        keys[start : start + step] = list(map(hash, rows))
+    return keys
+
+
+def count_different(values: np.ndarray) -> int:
+    """The length of ``np.unique(values)``, which sorting finds ten times sooner."""
+    return len(np.unique_counts(values).counts)
 
 
 def copy_groups(keys: np.ndarray, targets: np.ndarray | None = None) -> np.ndarray | None:
     """The ``keys`` of each row's inputs, as groups for :func:`split_rows`.
 
-    It gives None if repeats are the data's nature: if there are few different inputs, or if most
-    of them repeat and their ``targets`` then often disagree.
+    It gives None if there are no copies, or if repeats are the data's nature: if there are few
+    different inputs, or if most of them repeat and their ``targets`` then often disagree.
     """
-    different = len(np.unique(keys))
-    if different < max(_FEW_ROWS, len(keys) / _MANY_COPIES):
+    different = count_different(keys)
+    if different == len(keys) or different < max(_FEW_ROWS, len(keys) / _MANY_COPIES):
         return None
     if targets is not None and 2 * different < len(keys):
         pairs = keys ^ row_keys(targets)
-        return None if len(np.unique(pairs)) > 1.1 * different else keys
+        return None if count_different(pairs) > 1.1 * different else keys
     return keys
 
 

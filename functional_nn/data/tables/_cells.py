@@ -29,6 +29,7 @@ _LARGEST = np.finfo(np.float32).max
 _TO_FLOAT = pc.CastOptions(pa.float64())
 _ORNAMENTS = "[\\s\\p{Z}$€£¥'\N{RIGHT SINGLE QUOTATION MARK}]"
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
+_THOUSANDS = {".": ",", ",": "."}
 _GROUPED = {
     ".": r"^[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?%?$",
     ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?%?$",
@@ -48,6 +49,17 @@ def category_key(cell: str, *, literal: bool = False) -> str:
     if folded in MISSING and not literal:
         return ""
     return folded.removesuffix(".") if len(folded) > 2 or folded == "no" else text
+
+
+def category_keys(cells: pa.Array, *, literal: bool) -> pa.Array:
+    """:func:`category_key` of many cells. Most are plain ASCII, and need only be lowered."""
+    keys = pc.ascii_lower(cells)
+    is_odd = pc.or_(
+        pc.invert(pc.match_substring_regex(cells, r"^[!-~]( ?[!-~])+ ?[!-\-/-~]$")),
+        pc.is_in(keys, pa.array(MISSING, TEXT)),
+    )
+    others = [category_key(cell, literal=literal) for cell in cells.filter(is_odd).to_pylist()]
+    return pc.replace_with_mask(keys, is_odd, pa.array(others, TEXT))
 
 
 def code_key(key: str) -> str:
@@ -152,8 +164,11 @@ def parse_numbers(
     ``decimal`` settles cells such as 1,234. ``unit`` gives the key of the unit that they may have,
     and is called only if they are not all plain numbers.
     """
-    if (values := plain_numbers(cells, decimal)) is None and unit():
-        values = plain_numbers(without_unit(cells, unit()), decimal)
+    if (values := plain_numbers(cells, decimal)) is None:
+        bare = without_unit(cells, unit()) if unit() else cells
+        bare = _ungrouped(bare, decimal) if decimal else bare
+        if not pc.match_substring(bare, _THOUSANDS[decimal or "."]).true_count:
+            values = plain_numbers(bare, decimal)
     if values is None:
         values = check_size(_parse_any_spelling(cells, decimal, unit(), place), cells, place)
     return values
@@ -212,12 +227,16 @@ def _readings(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         text = pa.array([cell.translate(_TO_ASCII) for cell in text.to_pylist()], TEXT)
     # An accountant writes -1 as (1) or as 1-.
     text = pc.replace_substring_regex(pc.ascii_lower(text), r"^\((.*)\)$|^(.+)-$", r"-\1\2")
-    return _read(text, ".", ","), _read(text, ",", ".")
+    return _read(text, "."), _read(text, ",")
 
 
-def _read(text: pa.Array, decimal: str, thousands: str) -> np.ndarray:
+def _ungrouped(text: pa.Array, decimal: str) -> pa.Array:
     grouped = pc.match_substring_regex(text, _GROUPED[decimal])
-    text = pc.if_else(grouped, pc.replace_substring(text, thousands, ""), text)
+    return pc.if_else(grouped, pc.replace_substring(text, _THOUSANDS[decimal], ""), text)
+
+
+def _read(text: pa.Array, decimal: str) -> np.ndarray:
+    text = _ungrouped(text, decimal)
     text = pc.if_else(pc.match_substring_regex(text, _NUMBER.format(decimal)), text, None)
     return _floats(pc.replace_substring(pc.replace_substring(text, ",", "."), "%", "e-2"))
 

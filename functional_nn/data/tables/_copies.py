@@ -6,23 +6,25 @@ import numpy as np
 import pyarrow.compute as pc
 
 from functional_nn.data.tables._learning import Kinds, is_identifier
-from functional_nn.data.tables._table import Table
+from functional_nn.data.tables._table import Table, map_columns
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def comparable(table: Table, names: Sequence[str], kinds: Kinds) -> dict[str, bool]:
     """The columns in which copies agree, so not identifiers; and whether each holds numbers."""
-    columns = {}
-    for name in names:
+
+    def as_numbers(name: str) -> bool | None:
         is_declared = name in kinds.text or name in kinds.numbers or len(names) == 1
         if not is_declared and is_identifier(table, name):
-            continue
+            return None
         if name in kinds.numbers or (name not in kinds.text and table.holds_numbers(name)):
-            columns[name] = True
-        elif pc.count_distinct(table.text(name)).as_py() < len(table) or table.holds_dates(name):
-            columns[name] = False
-    return columns
+            return True
+        repeats = len(table.spellings(name)[0]) < len(table)
+        return False if repeats or table.holds_dates(name) else None
+
+    found = zip(names, map_columns(as_numbers, names, len(table)), strict=True)
+    return {name: kind for name, kind in found if kind is not None}
 
 
 def cell_keys(table: Table, columns: Mapping[str, bool]) -> np.ndarray:
@@ -33,7 +35,7 @@ def cell_keys(table: Table, columns: Mapping[str, bool]) -> np.ndarray:
     keys = np.zeros(len(table), np.uint64)
     for name, as_numbers in columns.items():
         if as_numbers:
-            values = np.nan_to_num(table.numbers(name), nan=np.inf) + 0.0  # -0.0 is 0.0.
+            values = np.fmin(table.numbers(name), np.inf) + 0.0  # NaN is inf, and -0.0 is 0.0.
         else:
             spellings, codes = table.spellings(name)
             values = np.fromiter(map(hash, pc.utf8_lower(spellings).to_pylist()), np.int64)[codes]

@@ -83,7 +83,8 @@ def with_one_header(rows: list[list[str]]) -> list[list[str]]:
     is_merged = any(name and not above for above, name in zip(upper, lower, strict=True))
     if not is_merged or sum(map(bool, upper)) < 2 or not _is_header(lower, rows[start:]):
         return rows
-    groups, uses = itertools.accumulate(upper, lambda last, cell: cell or last), Counter(lower)
+    groups: Iterator[str] = itertools.accumulate(upper, lambda last, cell: cell or last)
+    uses = Counter(lower)
     names = [
         f"{group} {name}".strip() if name and uses[name] > 1 else name or above
         for group, above, name in zip(groups, upper, lower, strict=True)

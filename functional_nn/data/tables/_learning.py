@@ -13,7 +13,8 @@ from msgspec.structs import asdict
 
 from functional_nn._progress import log
 from functional_nn.data.batches._examples import is_constant
-from functional_nn.data.tables._cells import category_key, distinct, sample
+from functional_nn.data.batches._splitting import count_different
+from functional_nn.data.tables._cells import category_keys, distinct, sample
 from functional_nn.data.tables._features import (
     CYCLE_DAYS,
     AnyColumn,
@@ -131,7 +132,7 @@ def is_identifier(table: Table, name: str) -> bool:
             return False
         if not is_named and not table.holds_codes(name):
             return _is_serial(table, name, values)
-        different = len(np.unique(values))
+        different = count_different(values)
     elif is_named:
         different = len(table.spellings(name)[0])
     else:
@@ -143,7 +144,7 @@ def is_identifier(table: Table, name: str) -> bool:
 def _is_serial(table: Table, name: str, values: np.ndarray) -> bool:
     if len(values) < _MIN_SERIAL_ROWS or _TIME.search(name):
         return False
-    if _NUMBERING.search(name) and 2 * len(np.unique(values)) > len(values):
+    if _NUMBERING.search(name) and 2 * count_different(values) > len(values):
         return True
     steps = np.diff(values) * np.sign(values[-1] - values[0])
     if not (steps.min() >= 1 and (steps == 1).mean() > 0.5):  # Some rows may have gone.
@@ -167,7 +168,7 @@ def _holds_labels(table: Table, name: str) -> bool:
         return False
     if _IDENTIFIER.search(name) or table.holds_codes(name):
         return True
-    return table.is_declared_text(name) and 2 * len(np.unique(values)) <= len(values)
+    return table.is_declared_text(name) and 2 * count_different(values) <= len(values)
 
 
 def _learn_number(table: Table, rows: np.ndarray, name: str, indexed: bool) -> NumberColumn | None:
@@ -208,19 +209,19 @@ def _learn_text(
     table: Table, rows: np.ndarray, name: str, indexed: bool, *, literal: bool
 ) -> TextColumn | WordsColumn | None:
     # A category too rare to be met twice in this many rows has nothing to teach.
-    cells = table.text(name).take(_spread(rows))
-    spellings, codes = distinct(cells)
-    if indexed and len(spellings) > _FEW_CATEGORIES and _is_free_text(cells, len(spellings)):
-        return _learn_words(name, spellings.to_pylist())
-    uses = np.bincount(codes)
-    commonest = np.argsort(-uses, kind="stable")[:_COUNTED_SPELLINGS]
-    counts = Counter[str]()
-    for cell, count in zip(spellings.take(commonest).to_pylist(), uses[commonest], strict=True):
-        counts[category_key(cell, literal=literal)] += count
+    spellings, codes = table.spellings(name)
+    uses = np.bincount(codes[rows := _spread(rows)])
+    met = np.flatnonzero(uses)
+    may_be_words = indexed and len(met) > _FEW_CATEGORIES
+    if may_be_words and _is_free_text(table.text(name).take(rows), len(met)):
+        return _learn_words(name, spellings.take(met).to_pylist())
+    commonest = met[np.argsort(-uses[met], kind="stable")[:_COUNTED_SPELLINGS]]
+    keys, owners = distinct(category_keys(spellings.take(commonest), literal=literal))
+    counts = np.bincount(owners, uses[commonest])
     # A value seen once, such as a name or a serial number, can only be memorised.
     least = _ROWS_A_CATEGORY if indexed and len(counts) > _MAX_ONE_HOT else 2
-    ranked = counts.most_common(_MAX_EMBEDDED if indexed else _MAX_ONE_HOT)
-    common = sorted(key for key, count in ranked if count >= least)
+    ranked = np.argsort(-counts, kind="stable")[: _MAX_EMBEDDED if indexed else _MAX_ONE_HOT]
+    common = sorted(keys.take(ranked[counts[ranked] >= least]).to_pylist())
     return TextColumn(name, common) if common and common != [""] else None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from functional_nn.data.batches._examples import Examples
-from functional_nn.data.io._files import read_text
+from functional_nn.data.io._files import read_utf8
 from functional_nn.data.tables._cells import category_key
 from functional_nn.data.tables._columns import Columns
 from functional_nn.data.tables._table import Table, listing, name_key
@@ -125,7 +125,7 @@ class Sentences(msgspec.Struct, frozen=True):
             return [source]
         if isinstance(source, str | Path):
             if Path(source).suffix.lower() == ".txt" and not self.texts[1:]:
-                lines = read_text(Path(source)).removesuffix("\n").split("\n")
+                lines = read_utf8(Path(source)).decode().removesuffix("\n").split("\n")
                 if name_key(self.texts[0]) not in map(name_key, re.split("[\t,;]", lines[0])):
                     return lines  # One text a line, rather than a table.
         elif (

@@ -122,8 +122,9 @@ class Table:
         marked = pa.concat_arrays(map_columns(cells.marked, texts, len(self)))
         # Semicolons, and numbers that were kept as text, come from where a thousand is 1.000.
         is_open = self.delimiter in (";", TYPED) or "," in known.values()
-        usual = None if is_open or pc.match_substring(marked, ",").true_count else "."
-        return replace(self, decimal=cells.decimal_mark(marked) or given or usual)
+        if not given and not is_open and not pc.match_substring(marked, ",").true_count:
+            given = "."
+        return replace(self, decimal=cells.decimal_mark(marked) or given)
 
     def column(self, name: str) -> pa.Array:
         """A column as it was read, or as text if it is of mixed types."""

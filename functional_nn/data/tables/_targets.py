@@ -182,7 +182,7 @@ def _distinct_labels(examples: Examples) -> tuple[list[str], np.ndarray]:
     if y.ndim != 1:
         raise ValueError(f"{examples.origin}: labels of shape {y.shape} are not one per example.")
     y = y.astype(str) if y.dtype.kind in "OS" else y
-    values = np.unique(y)
+    values = np.sort(np.unique_counts(y).values)  # Far sooner than np.unique, which hashes.
     inverse = np.searchsorted(values, y)
     labels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]
     names = dict(enumerate(examples.class_names or ()))

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from functional_nn.data.batches._bucketing import BucketedSource, pad_rows
@@ -30,8 +30,11 @@ _MULTI30K_CHECKSUMS = {
 }
 
 
-class Sentence(NamedTuple):
-    """A line of text with single spaces, and where it came from."""
+class Sentence(msgspec.Struct, frozen=True, order=True, gc=False):
+    """A line of text with single spaces, and where it came from.
+
+    There are so many that the garbage collector would take longer over them than reading does.
+    """
 
     text: str
     file: str
@@ -43,7 +46,7 @@ class Sentence(NamedTuple):
         if tokenize:
             spaced = _PUNCTUATION.sub(lambda match: f" {match[1]} " if match[1] else match[0], text)
             text = " ".join(spaced.split())
-        return self._replace(text=text.lower() if lower else text)
+        return Sentence(text.lower() if lower else text, self.file, self.line)
 
 
 Pair = tuple[Sentence, Sentence]

@@ -3,10 +3,12 @@
 import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from functional_nn._extras import import_extra
 
@@ -82,8 +84,17 @@ class Subwords:
 
     def encode(self, sentences: Sequence[str]) -> list[np.ndarray]:
         """Each sentence's pieces, followed by ``END``."""
-        encoded = self._processor.encode(list(sentences), add_eos=True)
-        return [np.array(pieces, np.int32) for pieces in encoded]
+        # No piece spans a space, so each different word is cut once. But SentencePiece drops its
+        # own mark for a space at the end of a text, so a word must not end at one.
+        text = pa.array(sentences, pa.large_string())
+        has_mark = pc.match_substring(text, "\N{LOWER ONE EIGHTH BLOCK}").true_count
+        words = pc.split_pattern(text, " ", max_splits=0 if has_mark else None)
+        different = words.flatten().dictionary_encode()
+        cut = self._processor.encode(different.dictionary.to_pylist())
+        pieces = pa.array(cut, pa.large_list(pa.int32())).take(different.indices)
+        bounds = pieces.offsets.to_numpy()[words.offsets.to_numpy()]
+        flat = np.insert(pieces.flatten().to_numpy(), bounds[1:], self.END)
+        return [flat[a:b] for a, b in pairwise((bounds + np.arange(len(bounds))).tolist())]
 
     def decode(self, pieces: np.ndarray) -> str:
         """The sentence that ``pieces`` spell. ``PAD``, ``START`` and ``END`` spell nothing."""
