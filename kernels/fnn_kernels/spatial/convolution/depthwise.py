@@ -1,6 +1,7 @@
 """Depthwise convolution and its gradients.
 
-Short windows go to `depthwise_runs`. The kernels here loop over the taps, so they take any length.
+Short windows go to `depthwise_runs`. The kernels here loop over the taps, so they take any length,
+but only groups of one channel.
 """
 
 import math
@@ -27,11 +28,10 @@ _PARTS = 64
 def convolve(
     x: Array, kernel: Array, ending: Ending, windows: Windows, *, transposed: bool
 ) -> list[Array]:
-    in_runs = depthwise_runs.suits(windows)
-    if transposed and windows.stride == (1, 1) and not (in_runs and windows.dilation == (1, 1)):
+    if depthwise_runs.suits(windows):
+        return depthwise_runs.convolve(x, kernel, ending, windows, transposed)
+    if transposed and windows.stride == (1, 1):
         windows, kernel, transposed = windows.mirrored(), kernel[::-1, ::-1], False
-    if in_runs:
-        return depthwise_runs.convolve(x, kernel[:, :, 0], ending, windows, transposed)
     arrays = [x, wide(kernel[:, :, 0]), ending.bias, ending.residual]
     compute, dtypes = partial(_weigh, ending.options), [x.dtype] * (1 + ending.keeps)
     return stencil.run(compute, arrays, windows, dtypes, backward=transposed, in_runs=True)
@@ -44,10 +44,10 @@ def _weigh(ending: Ending, place: stencil.Place, x_ref: Ref, kernel_ref: Ref, *r
     ending.bind(refs)[0].write([place.result[:3]], place.strip, place.sum(term)[None])
 
 
-def kernel_gradient(x: Array, dy: Array, windows: Windows) -> Array:
-    """``[rows, columns, 1, channels]``."""
+def kernel_gradient(x: Array, dy: Array, windows: Windows, depth: int) -> Array:
+    """``[rows, columns, depth, channels]``."""
     if depthwise_runs.suits(windows):
-        return depthwise_runs.kernel_gradient(x, dy, windows)[:, :, None]
+        return depthwise_runs.kernel_gradient(x, dy, windows, depth)
     # Boxes set the order of the sum, so they depend on the shape alone.
     pixels = min(max(math.prod(dy.shape[:3]) / _PARTS, _LEAST_PIXELS), _MOST_PIXELS)
     plan = stencil.Plan.of(x, windows, in_runs=True, box_pixels=pixels)

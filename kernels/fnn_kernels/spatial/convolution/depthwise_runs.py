@@ -3,6 +3,9 @@
 A run's sums stay in registers, and each input is loaded once for all the windows that hold it.
 Runs at the edges are compiled apart, without the taps that fall in the padding, so no copy is
 made and no zero is multiplied.
+
+Groups of a few channels, as in ResNeXt, are the sum of as many depthwise convolutions. Several
+groups share a vector, and after each of those *turns* the sums move one lane round their group.
 """
 
 import collections
@@ -13,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -66,6 +70,28 @@ class Plan(NamedTuple):
     length: int
     runs: tuple[Runs, ...]
     strips: Cover
+    turns: int
+    """The channels in a group. A strip holds whole groups."""
+
+    def turned(self, vectors: list[Array]) -> list[Array]:
+        """Each lane takes the value of the next one in its group."""
+        if self.turns == 1:
+            return vectors
+        groups = jnp.stack(vectors).reshape(len(vectors), -1, self.turns)
+        return list(jnp.unstack(jnp.roll(groups, -1, 2).reshape(len(vectors), -1)))
+
+
+def _by_turns(turns: int, channels: int, transposed: bool) -> np.ndarray:
+    """``[turns * channels]``: where each turn's weights lie among those of one tap."""
+    turn, channel = np.indices((turns, channels))
+    lane, met = channel % turns, (channel + turn) % turns
+    row, column = (met, lane) if transposed else (lane, met)
+    return (row * channels + channel - lane + column).ravel()
+
+
+def _reordered(kernel: Array, order: np.ndarray) -> Array:
+    taps = lax.collapse(kernel, 2)
+    return kernel if kernel.shape[2] == 1 else taps[:, :, order].reshape(kernel.shape)
 
 
 def suits(windows: Windows) -> bool:
@@ -98,19 +124,20 @@ def _runs(axis: Axis, transposed: bool, length: int) -> tuple[Runs, ...]:
     return tuple(Runs(first, *pattern(first)) for first in firsts)
 
 
-def _plan(x: Array, windows: Windows, transposed: bool, held: int) -> Plan:
+def _plan(x: Array, windows: Windows, turns: int, transposed: bool, held: int) -> Plan:
     """``held`` registers are needed beside a run's own."""
     cpu, axis = current_cpu(), windows.columns
     rows, columns = windows.input_size if transposed else windows.output_size
     most = min(max(cpu.registers - held - 1, cpu.registers // 2), _LONGEST_RUN)
     length = even_size(columns, most, axis.stride if transposed else 1)
     shape, channels = (len(x), rows, cdiv(columns, length)), x.shape[3]
-    strips = Cover(channels, min(channels, cpu.lanes))
-    return Plan(windows, transposed, shape, length, _runs(axis, transposed, length), strips)
+    strips = Cover(channels, min(channels, cpu.lanes // turns * turns))
+    return Plan(windows, transposed, shape, length, _runs(axis, transposed, length), strips, turns)
 
 
 def _work(plan: Plan) -> float:
-    return math.prod(plan.shape) * plan.length * plan.strips.blocks * (plan.windows.taps + 8)
+    vectors = math.prod(plan.shape) * plan.length * plan.strips.blocks
+    return vectors * (plan.windows.taps * plan.turns + 8)
 
 
 class _Place(NamedTuple):
@@ -177,16 +204,20 @@ def _each_place(plan: Plan, parts: int, block: Cover, visit: Callable[[_Place], 
 
 
 def convolve(
-    x: Array, weights: Array, ending: Ending, windows: Windows, transposed: bool
+    x: Array, kernel: Array, ending: Ending, windows: Windows, transposed: bool
 ) -> list[Array]:
-    """``weights`` is ``[rows, columns, channels]``. A transposed pass must not be dilated."""
-    plan = _plan(x, windows, transposed, windows.columns.taps)
+    """Each group has as many outputs as inputs. A strided, transposed pass must not be dilated."""
+    weights = _reordered(kernel, _by_turns(*kernel.shape[2:], transposed))
+    if transposed and windows.stride == (1, 1) != windows.dilation:
+        windows, weights, transposed = windows.mirrored(), weights[::-1, ::-1], False
+    turns = kernel.shape[2]
+    plan = _plan(x, windows, turns, transposed, windows.columns.taps + (turns > 1))
     steps = steps_for(_work(plan))
     parts = min(steps, math.prod(plan.shape))
     block = Cover.of(plan.strips.blocks, plan.strips.blocks / (steps // parts))
     shape = len(x), *(windows.input_size if transposed else windows.output_size), x.shape[3]
-    kernel = partial(_depthwise_kernel, plan, parts, block, ending.options)
-    call = cpu_call(kernel, ending.types(x.dtype, *shape), grid=(parts, block.blocks))
+    body = partial(_depthwise_kernel, plan, parts, block, ending.options)
+    call = cpu_call(body, ending.types(x.dtype, *shape), grid=(parts, block.blocks))
     return call(x, weights, *ending.arrays(*shape))
 
 
@@ -196,46 +227,50 @@ def _depthwise_kernel(
     target, _ = ending.bind(refs)
 
     def visit(place: _Place) -> None:
-        def add_row(i: Index, sums: list[Array]) -> list[Array]:
+        def add_row(turn: Index, i: Index, sums: list[Array]) -> list[Array]:
             (taps, load), sums = place.inputs(x_ref, i), list(sums)
-            weights = jnp.unstack(wide(weights_ref[taps, :, place.channels]))
+            weights = jnp.unstack(wide(weights_ref[taps, :, turn, place.channels]))
             for column, pairs in place.runs.links:
                 x = load(column)
                 for pixel, tap in pairs:
                     sums[pixel] = lax.add(sums[pixel], lax.mul(x, weights[tap]))
             return sums
 
+        def add_turn(turn: Index, sums: list[Array]) -> list[Array]:
+            rows = place.rows[1] if place.runs.links else 0
+            return plan.turned(fold(rows, partial(add_row, turn), sums))
+
         place.fetch_ahead(x_ref)
-        zeros = [jnp.zeros(plan.strips.size)] * place.runs.length
-        sums = fold(place.rows[1] if place.runs.links else 0, add_row, zeros)
+        sums = fold(plan.turns, add_turn, [jnp.zeros(plan.strips.size)] * place.runs.length)
         target.write([place.pixels], place.channels, jnp.stack(sums)[None])
 
     _each_place(plan, parts, block, visit)
 
 
-def kernel_gradient(x: Array, dy: Array, windows: Windows) -> Array:
-    """``[rows, columns, channels]``."""
-    chains = cdiv(_CHAINS, windows.columns.taps)
-    plan, pixels = _plan(x, windows, False, chains * windows.columns.taps), math.prod(dy.shape[:3])
+def kernel_gradient(x: Array, dy: Array, windows: Windows, turns: int) -> Array:
+    """``[rows, columns, turns, channels]``."""
+    chains, pixels = cdiv(_CHAINS, windows.columns.taps), math.prod(dy.shape[:3])
+    plan = _plan(x, windows, turns, False, chains * windows.columns.taps + (turns > 1))
+    shape = *windows.window, turns, x.shape[3]
     # Parts set the order of the sum, so they depend on the shape alone.
-    parts = count_parts(pixels // _PART_PIXELS[0] // windows.rows.taps, windows.taps * x.shape[3])
+    parts = count_parts(pixels // _PART_PIXELS[0] // windows.rows.taps, math.prod(shape))
     parts = min(max(parts, pixels // _PART_PIXELS[1]), math.prod(plan.shape))
     cuts = cdiv(steps_for(_work(plan)) // 2 or 1, parts)
     block = Cover.of(plan.strips.blocks, plan.strips.blocks / cuts)
     sums = cpu_call(
         partial(_depthwise_gradient_kernel, plan, block, chains),
-        floats(parts, *windows.window, x.shape[3]),
+        floats(parts, *shape),
         grid=(parts, block.blocks),
-        scratch_shapes=[(block.size, *windows.window, plan.strips.size)],
+        scratch_shapes=[(block.size, *shape[:3], plan.strips.size)],
     )(x, dy)
-    return column_sums(sums)
+    return _reordered(column_sums(sums), np.argsort(_by_turns(turns, x.shape[3], False)))
 
 
 def _depthwise_gradient_kernel(
     plan: Plan, block: Cover, chains: int, x_ref: Ref, dy_ref: Ref, sums_ref: Ref, totals_ref: Ref
 ) -> None:
     part, strips = pl.program_id(0), pl.program_id(1)
-    first, slots = strips * block.size, totals_ref.shape[:3]
+    first, slots = strips * block.size, totals_ref.shape[:4]
     zeros = jnp.zeros(plan.strips.size)
 
     @loop(math.prod(slots))
@@ -245,10 +280,12 @@ def _depthwise_gradient_kernel(
     def visit(place: _Place) -> None:
         place.fetch_ahead(x_ref)
         prefetch(dy_ref, (place.image, place.row + 1, place.pixels[2], place.channels.start))
-        dy = jnp.unstack(wide(dy_ref[*place.pixels, place.channels]))
 
-        @loop(place.rows[1] if place.runs.links else 0)
-        def _(i: Index) -> None:
+        def add_turn(turn: Index, dy: list[Array]) -> list[Array]:
+            loop(place.rows[1] if place.runs.links else 0)(partial(add_row, turn, dy))
+            return plan.turned(dy)
+
+        def add_row(turn: Index, dy: list[Array], i: Index) -> None:
             taps, load = place.inputs(x_ref, i)
             sums = [[zeros] * slots[2] for _ in range(chains)]
             for column, pairs in place.runs.links:
@@ -256,7 +293,10 @@ def _depthwise_gradient_kernel(
                 for pixel, tap in pairs:
                     chain = sums[pixel % chains]
                     chain[tap] = lax.add(chain[tap], lax.mul(x, dy[pixel]))
-            totals_ref[place.strip - first, taps] += jnp.stack(list(map(jnp.stack, sums))).sum(0)
+            total = jnp.stack(list(map(jnp.stack, sums))).sum(0)
+            totals_ref[place.strip - first, taps, :, turn] += total
+
+        fold(plan.turns, add_turn, list(jnp.unstack(wide(dy_ref[*place.pixels, place.channels]))))
 
     _each_place(plan, sums_ref.shape[0], block, visit)
 

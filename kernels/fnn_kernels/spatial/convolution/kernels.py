@@ -13,7 +13,7 @@ from fnn_kernels.compiler import current_cpu
 from fnn_kernels.compiler.lowering.rules.instructions import feature_for
 from fnn_kernels.dispatch.operation import weights_are_frozen
 from fnn_kernels.linear.gemm import Elementwise, gemm
-from fnn_kernels.spatial.convolution import depthwise, direct, direct_gradient, scatter
+from fnn_kernels.spatial.convolution import depthwise, depthwise_runs, direct, direct_gradient, scatter
 from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
 from fnn_kernels.spatial.convolution.ending import Ending, finished
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
@@ -64,12 +64,18 @@ def _winograd_formats(conv: Convolution, channels: Channels) -> list[Format]:
     return [FLOAT32, INT16] if conv.precision != "default" and has_int16 else [FLOAT32]
 
 
+def _is_depthwise(conv: Convolution, inputs: int, outputs: int) -> bool:
+    """Whether each group maps its channels to as many, and several groups fit in a vector."""
+    most = current_cpu().lanes // 2 if depthwise_runs.suits(conv.windows) else 1
+    return conv.groups > 1 and inputs == outputs <= most * conv.groups
+
+
 def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
-    """``x`` with each channel repeated once per output, if the convolution is then depthwise."""
+    """``x``, with a group's only channel repeated once per output, if that suits `depthwise`."""
     multiplier = outputs // conv.groups
-    if conv.groups == 1 or conv.groups != x.shape[3] or multiplier >= current_cpu().lanes:
-        return None
-    return jnp.repeat(x, multiplier, 3) if multiplier > 1 else x
+    if 1 < conv.groups == x.shape[3] and 1 < multiplier < current_cpu().lanes:
+        return jnp.repeat(x, multiplier, 3)
+    return x if _is_depthwise(conv, x.shape[3], outputs) else None
 
 
 def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
@@ -124,7 +130,7 @@ def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[
 
 def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
     windows, batch = conv.windows, len(dy)
-    is_depthwise = kernel.shape[2] == 1 and 1 < conv.groups == dy.shape[3]
+    is_depthwise = _is_depthwise(conv, kernel.shape[2] * conv.groups, dy.shape[3])
     if is_depthwise and (1, 1) in (windows.stride, windows.dilation):
         return depthwise.convolve(dy, kernel, ending, windows, transposed=True)
     if _is_plain_product(conv, *kernel.shape[2:]):
@@ -150,7 +156,7 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     windows, outputs = conv.windows, dy.shape[3]
     if (repeated := _depthwise_input(x, outputs, conv)) is not None:
-        return depthwise.kernel_gradient(repeated, dy, windows)
+        return depthwise.kernel_gradient(repeated, dy, windows, x.shape[3] // conv.groups)
     if _is_plain_product(conv, x.shape[3], outputs):
         rows = x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs)
         (sums,) = gemm(*rows, transpose_a=True, precision=conv.precision)
