@@ -5,6 +5,7 @@ with few channels its vectors run along a whole row of the window. A step owns a
 sums into a private copy with a margin, and writes out the box alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,15 +23,12 @@ from fnn_kernels.linear.packed import pack
 from fnn_kernels.spatial.boxes import Boxes, channel_parts, dot, each_pixel, pitches_of, touching
 from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.ending import Ending
-from fnn_kernels.spatial.convolution.source import (
-    list_pixels,
-    table_shape,
-    tap_offsets,
-)
+from fnn_kernels.spatial.convolution.source import list_pixels, table_shape, tap_offsets
 from fnn_kernels.spatial.geometry import Windows
 from fnn_kernels.spatial.long_sums import long_product
 
-_BLOCK_CHANNELS = 64
+_BLOCK_CHANNELS = 256  # Wide blocks convert dy fewer times, and write dx in longer stretches.
+_LEAST_OUTPUTS = 48  # In a box.
 _STEP_INSTRUCTIONS, _MOST_STEPS = 100_000, 256
 
 
@@ -69,20 +67,23 @@ class Plan(NamedTuple):
 def plan(windows: Windows, batch: int, channels: Channels) -> Plan:
     cpu, total = current_cpu(), channels.cover.total
     budget, (rows, columns) = cpu.cache_floats / 3, windows
-    most = min(budget / (windows.taps * channels.words), _BLOCK_CHANNELS)
+    work = batch * rows.outputs * columns.outputs * windows.taps * (channels.depth + 8)
+    steps = int(min(work * channels.written / cpu.lanes / _STEP_INSTRUCTIONS, _MOST_STEPS)) or 1
+    shape = batch, *windows.input_size
+    # Windows that straddle two boxes are computed for both, so boxes are several windows wide.
+    least = [8 * (axis.span - 1) for axis in windows]
+
+    def boxes_of(pixels: float) -> Boxes:
+        return Boxes.of(shape, max(pixels, _LEAST_OUTPUTS * rows.stride * columns.stride), least)
+
+    # Where there are too few boxes for the steps, the channels are cut finer.
+    spread = max(channels.written * boxes_of(1).total / steps, _BLOCK_CHANNELS / 4)
+    most = min(budget / (windows.taps * channels.words), spread, _BLOCK_CHANNELS)
     block = Cover.of(total, most, channels.width)
     joins = block.size == total and total % cpu.lanes and columns.dilation == 1
     run = register_tile.panels(block.size * (columns.taps if joins else 1))
-
-    work = batch * rows.outputs * columns.outputs * windows.taps * (channels.depth + 8)
-    steps = int(min(work * channels.written / cpu.lanes / _STEP_INSTRUCTIONS, _MOST_STEPS)) or 1
     cuts = cdiv(steps, channels.groups * block.blocks)
-    pixels = min(budget / block.size, batch * rows.size * columns.size / cuts)
-    # Windows that straddle two boxes are computed for both, so boxes are several windows wide.
-    least = [8 * (axis.span - 1) for axis in windows]
-    boxes = Boxes.of(
-        (batch, *windows.input_size), max(pixels, 48 * rows.stride * columns.stride), least
-    )
+    boxes = boxes_of(min(budget / block.size, math.prod(shape) / cuts))
     return Plan(windows, channels, block, run, boxes)
 
 
@@ -105,10 +106,10 @@ def scatter(dy: Array, kernel: Array, ending: Ending, plan: Plan) -> list[Array]
     results = cpu_call(
         partial(_scatter_kernel, plan, ending.options),
         ending.types(dy.dtype, *shape),
-        grid=(owners, boxes.total),
+        grid=(boxes.total, owners),
         scratch_shapes=[
             ((boxes.images.size + 1) * plan.pitches[0],),
-            table_shape(boxes.images.size * int(np.prod(list(overlapping)))),
+            table_shape(boxes.images.size * math.prod(overlapping)),
             jax.ShapeDtypeStruct(
                 (register_tile.tile_rows(run.size), channels.words), channels.format.word
             ),
@@ -128,10 +129,10 @@ def _scatter_kernel(
     target, scratch = ending.bind(refs)
     patch_ref, table_ref = scratch[:2]
     windows, channels, block, boxes = plan.windows, plan.channels, plan.block, plan.boxes
-    owner = pl.program_id(0)
+    owner = pl.program_id(1)
     group, within = unravel(owner, (channels.groups, block.blocks))
     channel = group * block.total + block.start(within)
-    start, extent = boxes.locate(pl.program_id(1))
+    start, extent = boxes.locate(pl.program_id(0))
     parts = channel_parts(block.size)
     inner = dot((0, *(axis.span - 1 for axis in windows)), plan.pitches)
 
