@@ -22,7 +22,8 @@ from fnn_kernels.spatial.convolution.source import Source
 from fnn_kernels.spatial.geometry import Windows
 
 _BOX_PIXELS = 256  # A panel of dy over a box stays in the first-level cache.
-_LEAST_PIXELS = 64
+_LEAST_PIXELS = 128
+_PAGE_FLOATS = 1024  # Pixels this far apart all fall in one set of the first-level cache.
 _PART_PIXELS = 512  # Enough work to pay for writing a partial sum and reading it back.
 _TILES_WORTH_PACKING = 6
 
@@ -42,9 +43,11 @@ def kernel_gradient(x: Array, dy: Array, windows: Windows, channels: Channels) -
     cuts = cdiv(steps_for(len(dy) * depth * channels.written / cpu.lanes) // 4 or 1, parts)
     most = max(budget / depth, budget**0.5)
     block = Cover.of(channels.panels, min(most / channels.width, channels.panels / cuts))
-    fitting = budget / (block.size * channels.width * rows.size)
+    # Each block of tiles packs dy anew, so its sums may take the whole cache.
+    fitting = cpu.cache_floats / (block.size * channels.width * rows.size)
     tiles = Cover.of(rows.blocks, min(fitting, rows.blocks / cdiv(cuts, block.blocks)))
-    source = source._replace(span=channels.span(block.size))
+    copies = source.copies or source.window_pitches[2] % _PAGE_FLOATS == 0
+    source = source._replace(span=channels.span(block.size), copies=copies)
 
     sums = cpu_call(
         partial(
