@@ -1,5 +1,6 @@
 """Convolution with 16-bit products, and on 16-bit arrays, against float64."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 from fnn_kernels.blocks.narrow import BFLOAT16, INT16
 from fnn_kernels.compiler import TILE_SETS, current_cpu, use_cpu
+from fnn_kernels.spatial.convolution.channels import Channels
+from fnn_kernels.spatial.convolution.winograd import plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
 from functional_nn import ops
@@ -50,6 +53,16 @@ def test_odd_numbers_of_channels():
     arrays = operands(np.random.default_rng(0), SAME.windows, 3, 27, 71)
     with guarded_kernels():
         assert_right(METHODS["winograd"](*arrays, SAME), arrays, SAME, BOUND)
+
+
+@pytest.mark.parametrize("outputs", [119, 131, 250])
+def test_panels_that_overlap_stay_on_one_core(outputs):
+    """Each decides for itself what to compute again, so the order of their writes sets the bits."""
+    for cpu, cores in itertools.product(TILE_SETS.values(), [2, 3, 64]):
+        with use_cpu(cpu._replace(cores=cores)):
+            channels = Channels.of(256, outputs, 1)
+            block = plans.plan_forward(SAME.windows, 1, channels, [INT16], transposed=False).block
+        assert block.fresh(block.blocks - 1) > 1
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -179,6 +179,10 @@ def plan_forward(
     )
     cuts = 1 if steps >= 4 * cores else cores // math.gcd(steps, cores)
     block = Cover(panels, min(round_up(cdiv(panels, cuts), together), panels))
+    # Nor may they part two panels that overlap, since only one might recompute the shared channels.
+    overlaps = job.format.is_integer and channels.cover.total % channels.width
+    while overlaps and (panels - 1) % block.size == 0:
+        block = Cover(panels, min(block.size + together, panels))
     sweep = together if job.format.is_integer else even_size(block.size, most_swept)
     chunk = Cover.of(channels.depth, _REGISTER_SUM, 2 if job.format.is_integer else cpu.lanes)
     return blocking.Plan(

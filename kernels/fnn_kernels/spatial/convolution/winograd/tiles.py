@@ -112,7 +112,7 @@ def pixel_loader(
     patch: Patch,
     channel: Callable[[Index], Index],
     width: int,
-    upcoming: Patch | None = None,
+    upcoming: Patch,
 ) -> Load:
     """Loads the rows of a patch, with zeros outside the image, and prefetches the upcoming one."""
     columns = [patch.columns.at(j) for j in range(patch.columns.length)]
@@ -129,9 +129,8 @@ def pixel_loader(
 
         def line(vector: Index) -> Sequence[Array]:
             part = pl.ds(channel(vector), width)
-            if upcoming:
-                later = upcoming.rows.position(row), upcoming.columns.whole()
-                prefetch(images_ref, (upcoming.image, *later, part.start))
+            later = upcoming.rows.position(row), upcoming.columns.whole()
+            prefetch(images_ref, (upcoming.image, *later, part.start))
             pairs = zip(columns, masks, strict=True)
             return [mask(wide(row_ref[at, part])) for (at, _), mask in pairs]
 
