@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from fnn_kernels.blocks.precision import Precision
 from fnn_kernels.spatial import convolution, pooling
+from fnn_kernels.spatial.convolution.channels import transpose_kernel
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 from jax import Array, lax
 from jax.extend.core import Primitive, primitives
 
-from functional_nn.ops.spatial._convolution import transpose_kernel
 from functional_nn.ops.spatial._convolution_rules import Pass
 from functional_nn.ops.spatial._volumes import convolve_volumes
 from functional_nn.ops.spatial._windows import as_plane

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
+from fnn_kernels.spatial.convolution.channels import transpose_kernel
 from fnn_kernels.spatial.geometry import Axis, Convolution
 from jax import Array
 from jax.typing import ArrayLike
@@ -304,10 +305,3 @@ def _spreading_axes(
             )
         axes.append(axis.mirrored()._replace(stride=step))
     return axes
-
-
-def transpose_kernel(kernel: Array, groups: int) -> Array:
-    """Flips the window, and exchanges the input and output channels within each group."""
-    *window, inputs, outputs = kernel.shape
-    split = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, outputs // groups)
-    return split.swapaxes(-1, -3).reshape(*window, outputs // groups, groups * inputs)

@@ -50,6 +50,20 @@ class Axis(NamedTuple):
         last_start = (self.outputs - 1) * self.stride - self.before
         return self.size > 0 and self.before < self.taps and last_start < self.size
 
+    @property
+    def live_taps(self) -> range:
+        """The taps, less those at either end that read only padding. Never empty."""
+        first = max(-(((self.outputs - 1) * self.stride - self.before) // self.dilation), 0)
+        last = min((self.before + self.size - 1) // self.dilation, self.taps - 1)
+        return range(first, last + 1) or range(self.taps)
+
+    def trimmed(self) -> "Axis":
+        """The same outputs, from the live taps alone."""
+        live = self.live_taps
+        before = self.before - live.start * self.dilation
+        after = self.after - (self.taps - live.stop) * self.dilation
+        return self._replace(taps=len(live), before=before, after=after)
+
     def mirrored(self) -> "Axis":
         """At stride 1, the axis that takes outputs back to inputs through the flipped window."""
         edge = self.span - 1
@@ -118,3 +132,9 @@ class Convolution(NamedTuple):
     windows: Windows
     groups: int = 1
     precision: Precision = "default"
+
+    def mirrored(self) -> "Convolution":
+        return self._replace(windows=self.windows.mirrored())
+
+    def trimmed(self) -> "Convolution":
+        return self._replace(windows=Windows(*map(Axis.trimmed, self.windows)))

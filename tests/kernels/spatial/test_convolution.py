@@ -1,5 +1,8 @@
 """The convolution kernels, each on random geometry, against float64."""
 
+import itertools
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -60,6 +63,55 @@ def test_depthwise_rows_of_several_runs(rows, columns):
     arrays = operands(np.random.default_rng(0), conv.windows, 3, 1, 1, 21)
     with guarded_kernels():
         assert_right(by_choice(*arrays, conv), arrays, conv)
+
+
+@pytest.mark.parametrize(
+    ("axis", "sizes", "groups"),
+    [
+        (SAME._replace(size=7), (4, 4), 5),
+        (Axis(7, 2, 2), (2, 4), 9),  # Each group is repeated.
+        (Axis(5, 3, 1, 2, 2, 2), (40, 1), 1),  # The inputs and outputs are exchanged.
+        (Axis(2, 3, 2, 1, 1), (3, 5), 1),  # The first tap reads only padding.
+    ],
+)
+def test_layers_that_are_recast(axis, sizes, groups):
+    conv = Convolution(Windows(axis, axis), groups)
+    arrays = operands(np.random.default_rng(0), conv.windows, 2, *sizes, groups)
+    with guarded_kernels():
+        assert_right(jax.jit(partial(by_choice, conv=conv))(*arrays), arrays, conv)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layers_that_are_recast(seed):
+    rng, shapes = np.random.default_rng(seed), [(2, 2), (3, 3), (8, 8), (2, 6), (4, 2), (33, 2)]
+    conv = Convolution(oracles.random_windows(rng), int(rng.choice([1, 2, 7])))
+    arrays = operands(rng, conv.windows, 2, *shapes[seed % len(shapes)], conv.groups)
+    with use_cpu(list(TILE_SETS.values())[seed // len(shapes)]), guarded_kernels():
+        assert_right(jax.jit(partial(by_choice, conv=conv))(*arrays), arrays, conv)
+
+
+def test_groups_that_share_a_vector_keep_their_nans_apart():
+    conv = Convolution(Windows(Axis(), SAME), 6)
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 1, 2, 2, 6)
+    x[..., 3] = dy[..., 2] = np.nan
+    for result in jax.jit(partial(by_choice, conv=conv))(x, kernel, dy):
+        np.testing.assert_array_equal(np.isnan(result).any((0, 1, 2)), np.arange(12) // 2 == 1)
+
+
+def test_trimming_an_axis_keeps_every_product():
+    def products(axis, first=0):
+        pairs = itertools.product(range(axis.outputs), range(axis.taps))
+        reads = (
+            (o, first + t, o * axis.stride + t * axis.dilation - axis.before) for o, t in pairs
+        )
+        return axis.outputs, {each for each in reads if 0 <= each[2] < axis.size}
+
+    sides = range(-2, 7)
+    for axis in itertools.product([1, 2, 5], [1, 3, 4], [1, 2, 3], sides, sides, [1, 2, 5]):
+        if (axis := Axis(*axis)).outputs > 0:
+            assert products(axis.trimmed(), axis.live_taps.start) == products(axis)
+    assert SAME._replace(size=1).trimmed() == Axis(1)
 
 
 @pytest.mark.parametrize(("taps", "depth", "groups"), [(200_000, 1, 2), (40_000, 4, 1)])

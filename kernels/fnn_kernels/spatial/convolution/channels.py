@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
@@ -87,3 +88,10 @@ def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -
         matrix, rows, columns, depth, channels.width, transpose=transpose, format=channels.format
     )
     return packed.reshape(channels.panels, taps, channels.words, channels.width)
+
+
+def transpose_kernel(kernel: Array, groups: int) -> Array:
+    """Flips the window, and exchanges the input and output channels within each group."""
+    *window, inputs, outputs = kernel.shape
+    split = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, outputs // groups)
+    return split.swapaxes(-1, -3).reshape(*window, outputs // groups, groups * inputs)

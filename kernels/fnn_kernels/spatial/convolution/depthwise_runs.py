@@ -44,6 +44,7 @@ from fnn_kernels.spatial.geometry import Axis, Windows
 
 _LONGEST_RUN = 16
 _LONGEST_SPAN = 33  # Longer windows would unroll into too much code.
+_MOST_TERMS = 512  # Of a group's sum, which are added one after another.
 _PART_PIXELS = 128, 8192  # The least that repays a partial sum, and the most that rounds well.
 _CHAINS = 6  # Independent sums that hide a multiply-add's latency.
 
@@ -77,8 +78,7 @@ class Plan(NamedTuple):
         """Each lane takes the value of the next one in its group."""
         if self.turns == 1:
             return vectors
-        groups = jnp.stack(vectors).reshape(len(vectors), -1, self.turns)
-        return list(jnp.unstack(jnp.roll(groups, -1, 2).reshape(len(vectors), -1)))
+        return [jnp.roll(x.reshape(-1, self.turns), -1, 1).reshape(-1) for x in vectors]
 
 
 def _by_turns(turns: int, channels: int, transposed: bool) -> np.ndarray:
@@ -98,6 +98,11 @@ def suits(windows: Windows) -> bool:
     return all(
         max(axis.span, axis.stride, axis.before, axis.after) <= _LONGEST_SPAN for axis in windows
     )
+
+
+def deepest_group(windows: Windows) -> int:
+    """The most channels in a group worth taking by turns. Larger ones fill vectors well enough."""
+    return suits(windows) * min(current_cpu().lanes // 2, _MOST_TERMS // windows.taps)
 
 
 def _runs(axis: Axis, transposed: bool, length: int) -> tuple[Runs, ...]:

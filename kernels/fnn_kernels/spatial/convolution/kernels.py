@@ -9,18 +9,26 @@ from jax import Array
 
 from fnn_kernels.blocks.loops import cdiv
 from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, INT16, Format, format_for
+from fnn_kernels.blocks.precision import wide
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.compiler.lowering.rules.instructions import feature_for
 from fnn_kernels.dispatch.operation import weights_are_frozen
 from fnn_kernels.linear.gemm import Elementwise, gemm
-from fnn_kernels.spatial.convolution import depthwise, depthwise_runs, direct, direct_gradient, scatter
-from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel
+from fnn_kernels.spatial.convolution import (
+    depthwise,
+    depthwise_runs,
+    direct,
+    direct_gradient,
+    scatter,
+)
+from fnn_kernels.spatial.convolution.channels import Channels, pack_kernel, transpose_kernel
 from fnn_kernels.spatial.convolution.ending import Ending, finished
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
 _NARROW_DEPTH, _NARROW_PRODUCTS = 8, 16  # The least channels, and products of each value.
-_SCATTERED_TAPS = 1024
+_SCATTERED_TAPS = 1024  # Scattering adds tap after tap, which rounds too much for more.
+_EXCHANGE_MARGIN = 1.4  # A smaller gain may not repay transposing the kernel.
 _PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
 
 
@@ -64,18 +72,24 @@ def _winograd_formats(conv: Convolution, channels: Channels) -> list[Format]:
     return [FLOAT32, INT16] if conv.precision != "default" and has_int16 else [FLOAT32]
 
 
-def _is_depthwise(conv: Convolution, inputs: int, outputs: int) -> bool:
-    """Whether each group maps its channels to as many, and several groups fit in a vector."""
-    most = current_cpu().lanes // 2 if depthwise_runs.suits(conv.windows) else 1
-    return conv.groups > 1 and inputs == outputs <= most * conv.groups
+def _exchanged_cycles(conv: Convolution, batch: int, inputs: int, outputs: int) -> float:
+    """With the inputs along the lanes, for a layer whose few outputs would leave most idle."""
+    if conv.windows.stride != (1, 1) or outputs >= min(inputs, conv.groups * current_cpu().lanes):
+        return math.inf
+    channels = Channels.of(outputs, inputs, conv.groups)
+    return _EXCHANGE_MARGIN * _direct_cycles(conv.windows.mirrored(), batch, channels)
 
 
-def _depthwise_input(x: Array, outputs: int, conv: Convolution) -> Array | None:
-    """``x``, with a group's only channel repeated once per output, if that suits `depthwise`."""
-    multiplier = outputs // conv.groups
-    if 1 < conv.groups == x.shape[3] and 1 < multiplier < current_cpu().lanes:
-        return jnp.repeat(x, multiplier, 3)
-    return x if _is_depthwise(conv, x.shape[3], outputs) else None
+def _depthwise_copies(conv: Convolution, inputs: int, outputs: int) -> int:
+    """How many copies of each group would match its outputs, if that suits `depthwise`; else 0."""
+    lanes, (copies, rest) = current_cpu().lanes, divmod(outputs, inputs)
+    deepest = max(depthwise_runs.deepest_group(conv.windows), 1)
+    is_thin = inputs <= conv.groups * deepest and outputs < conv.groups * lanes
+    return copies if conv.groups > 1 and is_thin and not rest else 0
+
+
+def _repeat_groups(x: Array, groups: int, copies: int) -> Array:
+    return jnp.tile(x.reshape(*x.shape[:3], groups, -1), copies).reshape(*x.shape[:3], -1)
 
 
 def _is_plain_product(conv: Convolution, inputs: int, outputs: int) -> bool:
@@ -110,39 +124,47 @@ def convolve(
     **options: Any,
 ) -> list[Array]:
     ending = Ending(bias, residual, **options)
-    return (_input_gradient if transposed else _output)(x, kernel, ending, conv)
+    kernel = kernel[*(slice(axis.live_taps.start, axis.live_taps.stop) for axis in conv.windows)]
+    return (_input_gradient if transposed else _output)(x, kernel, ending, conv.trimmed())
 
 
 def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
-    windows = conv.windows
-    if (repeated := _depthwise_input(x, kernel.shape[3], conv)) is not None:
+    windows, outputs = conv.windows, kernel.shape[3]
+    if copies := _depthwise_copies(conv, x.shape[3], outputs):
+        repeated = _repeat_groups(x, conv.groups, copies)
         return depthwise.convolve(repeated, kernel, ending, windows, transposed=False)
     if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
         return _pointwise(x, kernel, ending, conv, False)
-    channels = Channels.of(x.shape[3], kernel.shape[3], conv.groups)
+    channels = Channels.of(x.shape[3], outputs, conv.groups)
     pairs, batch = _pairs_channels(channels) and conv.groups == 1, len(x)
     plain = _narrowed(channels, conv, _overlap(windows), pairs)
     formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, batch, plain)
+    if _exchanged_cycles(conv, batch, x.shape[3], outputs) < cycles:  # Scattering fills more lanes.
+        return _input_gradient(x, transpose_kernel(kernel, conv.groups), ending, conv.mirrored())
     if plan := plans.plan_forward(windows, batch, channels, formats, transposed=False, beat=cycles):
         return forward.convolve(x, pack_kernel(kernel, channels), ending, plan)
     return direct.convolve(x, pack_kernel(kernel, plain), ending, windows, plain)
 
 
 def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
-    windows, batch = conv.windows, len(dy)
-    is_depthwise = _is_depthwise(conv, kernel.shape[2] * conv.groups, dy.shape[3])
-    if is_depthwise and (1, 1) in (windows.stride, windows.dilation):
-        return depthwise.convolve(dy, kernel, ending, windows, transposed=True)
+    windows, batch, inputs = conv.windows, len(dy), kernel.shape[2] * conv.groups
+    copies = _depthwise_copies(conv, inputs, dy.shape[3])
+    if copies and (1, 1) in (windows.stride, windows.dilation):
+        if copies == 1:
+            return depthwise.convolve(dy, kernel, ending, windows, transposed=True)
+        (dx,) = depthwise.convolve(wide(dy), kernel, Ending(), windows, transposed=True)
+        first, *others = jnp.split(dx.reshape(*dx.shape[:3], conv.groups, -1), copies, 4)
+        sums = sum(others, first).reshape(*dx.shape[:3], inputs)
+        return [each.astype(dy.dtype) for each in ending.apply(sums)]
     if _is_plain_product(conv, *kernel.shape[2:]):
         return _pointwise(dy, kernel, ending, conv, True)
-    channels = Channels.of(dy.shape[3], kernel.shape[2] * conv.groups, conv.groups)
+    channels = Channels.of(dy.shape[3], inputs, conv.groups)
     pairs = _pairs_channels(channels)
     spread = scatter.plan(windows, batch, _narrowed(channels, conv, windows.taps, pairs))
     plain = _narrowed(channels, conv, windows.taps, pairs and conv.groups == 1)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
     if windows.stride == (1, 1):
         mirrored = _direct_cycles(windows.mirrored(), batch, plain)
-        # Scattering adds one tap after another, which rounds too much for a very long window.
         scattered = math.inf if windows.taps > _SCATTERED_TAPS else scattered
     formats, cycles = _winograd_formats(conv, channels), min(scattered, mirrored)
     if plan := plans.plan_forward(windows, batch, channels, formats, transposed=True, beat=cycles):
@@ -154,8 +176,14 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
+    dead = [(axis.live_taps.start, axis.taps - axis.live_taps.stop) for axis in conv.windows]
+    return jnp.pad(_kernel_gradient(x, dy, conv.trimmed()), [*dead, (0, 0), (0, 0)])
+
+
+def _kernel_gradient(x: Array, dy: Array, conv: Convolution) -> Array:
     windows, outputs = conv.windows, dy.shape[3]
-    if (repeated := _depthwise_input(x, outputs, conv)) is not None:
+    if copies := _depthwise_copies(conv, x.shape[3], outputs):
+        repeated = _repeat_groups(x, conv.groups, copies)
         return depthwise.kernel_gradient(repeated, dy, windows, x.shape[3] // conv.groups)
     if _is_plain_product(conv, x.shape[3], outputs):
         rows = x.reshape(-1, x.shape[3]), dy.reshape(-1, outputs)
@@ -164,6 +192,9 @@ def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     channels = Channels.of(x.shape[3], outputs, conv.groups)
     plain = _narrowed(channels, conv, _overlap(windows), len(x) > 1)
     formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, len(x), plain)
-    if plan := plans.plan_gradient(windows, len(x), channels, formats, beat=cycles):
+    exchanged = _exchanged_cycles(conv, len(x), x.shape[3], outputs)
+    if plan := plans.plan_gradient(windows, len(x), channels, formats, beat=min(cycles, exchanged)):
         return gradient.kernel_gradient(x, dy, plan)
+    if exchanged < cycles:
+        return transpose_kernel(_kernel_gradient(dy, x, conv.mirrored()), conv.groups)
     return direct_gradient.kernel_gradient(x, dy, windows, plain)
