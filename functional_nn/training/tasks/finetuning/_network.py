@@ -1,9 +1,8 @@
 """What both kinds of fine-tuning share: the new head, freezing, and computing features once."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
@@ -11,10 +10,10 @@ from flax import nnx
 from jax import Array
 
 from functional_nn import layers, models, ops
-from functional_nn._progress import track
-from functional_nn.data import ArraySource, Examples, Source, Splits, plan_epoch
+from functional_nn.data import ArraySource, Examples, Source, Splits
 from functional_nn.models.pretrained._designs import Design
 from functional_nn.models.pretrained._load import load_body
+from functional_nn.training.tasks._batches import run_over
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import ModelConfig, NonNegative, Task, products_in
 
@@ -106,25 +105,6 @@ def _parts(network: Any) -> tuple[list[str], list[str]]:
     return opening, [f"blocks.{index}" for index in range(len(network.blocks))]
 
 
-def run_over(
-    function: Callable[[Any, Batch], Array], model: FineTuned, source: Source, size: int, label: str
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """``function(model, batch)`` for each example of ``source``, and its target, if it has one."""
-    compiled, slots = jit_model(function, model), plan_epoch(source, size)
-
-    def results() -> Iterator[tuple[Any, Any]]:
-        for slot in track(slots, label):
-            batch = slot.load(source)
-            y = batch.pop("y", None)
-            yield jax.block_until_ready(compiled(batch)), y
-
-    def join(*batches: Any) -> np.ndarray:
-        rows = [np.asarray(x)[: len(slot.rows)] for x, slot in zip(batches, slots, strict=True)]
-        return source.by_example(np.concatenate(rows))
-
-    return jax.tree.map(join, *results())
-
-
 def with_features(
     features: Callable[[Any, Batch], Array], model: FineTuned, splits: Splits, precision: str
 ) -> Splits:
@@ -132,12 +112,16 @@ def with_features(
     if not model.is_frozen:
         return splits
 
+    def with_targets(batch: dict[str, Any]) -> tuple[Array, np.ndarray]:
+        y = batch.pop("y")
+        return jit_model(features, model)(batch), y
+
     def computed(name: str, source: Source) -> Source:
         if not len(source):
             return source
         # Evaluation is always in float32, as `predict` is.
         with products_in(precision if name == "train" else "float32"):
-            x, y = run_over(features, model, source, 16, f"Computing the {name} features once")
+            x, y = run_over(with_targets, source, 16, f"Computing the {name} features once")
         if name == "train":
             model.centre.set_value(x.mean(axis=0, keepdims=True))
             model.spread.set_value(jnp.float32(np.sqrt(x.var(axis=0).mean()) or 1))

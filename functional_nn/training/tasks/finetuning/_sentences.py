@@ -21,6 +21,8 @@ from functional_nn.models.pretrained._checkpoint import Checkpoint
 from functional_nn.models.pretrained._designs import EncoderDesign, encoder_design
 from functional_nn.models.pretrained._inputs import parse_tokenizer, read_tokenizer
 from functional_nn.models.pretrained._load import MINILM
+from functional_nn.training.tasks._batches import predict_over
+from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Embedded, Task
 from functional_nn.training.tasks.arrays._data import LabelledData
 from functional_nn.training.tasks.arrays._table_data import report_shared
@@ -28,7 +30,6 @@ from functional_nn.training.tasks.finetuning._network import (
     Batch,
     FineTuned,
     FineTuning,
-    run_over,
     with_features,
 )
 from functional_nn.training.tasks.heads._head import Judged
@@ -125,10 +126,8 @@ class TextTask(Supervised, frozen=True, tag="texts"):
     def _apply(self, function: Any, model: FineTuned, inputs: Sequence[Any]) -> np.ndarray:
         texts = _tokenized(self._tokenizer, self.columns.gather(inputs), "The input")
         packing = Packing.suiting(texts)._replace(density=1)  # So that a batch's size is in rows.
-        source = PackedSource(texts, packing)
-        # A few rows are padded to a power of two, so that few shapes are ever compiled.
-        rows = min(max(1, _PREDICTED_TOKENS // packing.width), 1 << (len(source) - 1).bit_length())
-        return run_over(function, model, source, rows, "Predicting")[0]
+        rows = max(1, _PREDICTED_TOKENS // packing.width)
+        return predict_over(jit_model(function, model), PackedSource(texts, packing), rows)
 
 
 def _features(model: FineTuned, batch: Batch) -> Array:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from functional_nn._progress import track
 from functional_nn.data import Examples, Source
+from functional_nn.training.tasks._batches import predict_over
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import Task
 from functional_nn.training.tasks.given import _sources as sources
@@ -91,12 +91,8 @@ class GivenInputs(Task, frozen=True):
         source = sources.TreeSource(sources.as_arrays(inputs[0], "x"), None)
         if not len(source):
             raise ValueError("x has no examples to predict on.")
-        size = min(self.batch_size, 1 << (len(source) - 1).bit_length())  # Few to compile.
-        compiled, parts = jit_model(self.finish, model), []
-        for start in track(range(0, len(source), size), "Predicting"):
-            rows = np.minimum(np.arange(start, start + size), len(source) - 1)
-            parts.append(jax.device_get(compiled(source.load(rows, 0, None)["x"])))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(source)], *parts)
+        compiled = jit_model(self.finish, model)
+        return predict_over(lambda batch: compiled(batch["x"]), source, self.batch_size)
 
     def served(self, model: Any, *inputs: Array) -> dict[str, Array]:
         paths = jax.tree.leaves_with_path(self.forward(model, *inputs))

@@ -13,10 +13,10 @@ from jax import Array
 from msgspec.structs import replace
 
 from functional_nn import data, kann
-from functional_nn._progress import track
 from functional_nn.data import ArraySource, Examples, Source, Splits
 from functional_nn.kann._files import side_files
 from functional_nn.kann._graph import Role
+from functional_nn.training.tasks._batches import predict_over
 from functional_nn.training.tasks._flat import jit_model
 from functional_nn.training.tasks._task import DataConfig, Fraction, Measure, ModelConfig, Task
 from functional_nn.training.tasks.kann._data import read_numbers
@@ -91,9 +91,9 @@ class KannTask(Task, frozen=True, tag="kann"):
                 examples = Examples("the input", np.asarray(given))
             _check_inputs(model, examples.x.shape[1:], examples.origin)
             source = _source(examples)
-            size = min(_PREDICTION_BATCH, 1 << (len(source) - 1).bit_length())  # Few to compile.
-            for slot in track(data.plan_epoch(source, size), "Predicting"):
-                outputs.append(np.asarray(forward(slot.load(source)["x"]))[: len(slot.rows)])
+            outputs.append(
+                predict_over(lambda batch: forward(batch["x"]), source, _PREDICTION_BATCH)
+            )
         return np.concatenate(outputs)
 
     def tabulate(self, predictions: np.ndarray) -> dict[str, Any]:
