@@ -106,3 +106,12 @@ def test_an_ensemble_is_weighted_by_member_and_averaged_in_probability():
     np.testing.assert_allclose(np.exp(jax.jit(head.combine)(members)), chances.mean(1), rtol=1e-5)
     got = special.expit(jax.jit(Labels(["a", "b"]).combine)(members))
     np.testing.assert_allclose(got, special.expit(members).mean(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("share", "is_advised"), [(0.5, False), (0.9, True)])
+def test_a_threshold_is_advised_only_where_a_class_is_rare(share, is_advised):
+    head, y = Classes(["cat", "ship"]), (np.arange(100) >= 100 * share).astype(int)
+    always_cat = np.stack([np.full(100, 5.0), y], axis=1)
+    lines = head.verdict(head.score(Judged(y, always_cat)))
+    assert any("no better" in line for line in lines)
+    assert any("rare examples" in line for line in lines) == is_advised

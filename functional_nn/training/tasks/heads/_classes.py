@@ -18,6 +18,9 @@ from functional_nn.training.reports._lines import as_cells, class_table
 from functional_nn.training.tasks.heads import _decisions as decisions
 from functional_nn.training.tasks.heads._head import Head, Judged
 
+# Some class is rare if the commonest has this many times an even share.
+_UNEVEN = 1.4
+
 
 class Classified(NamedTuple):
     """Each example's label, every class's probability, and its file, for images."""
@@ -113,7 +116,9 @@ class Classes(Head, frozen=True, tag="classification"):
             cut = "" if self.threshold is None else f", above a probability of {self.threshold:.4g}"
             lines.append(f"The positive class is {self.names[self.positive]!r}{cut}.")
         baseline, *failure = against_guess(metrics, "the majority class")
-        if failure and metrics.get("auc", 0) > 0.5 and not (self.threshold or self.weights):
+        is_uneven = metrics["baseline/accuracy"] > _UNEVEN / len(self.names)
+        is_untuned = not (self.threshold or self.weights)
+        if failure and is_uneven and is_untuned and metrics.get("auc", 0) > 0.5:
             key = "threshold" if len(self.names) == 2 else "class_weights"
             value = "f1" if len(self.names) == 2 else "balanced"
             failure.append(
