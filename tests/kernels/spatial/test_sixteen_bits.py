@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from fnn_kernels.blocks.narrow import BFLOAT16, INT16
 from fnn_kernels.compiler import TILE_SETS, current_cpu, use_cpu
+from fnn_kernels.spatial.convolution import kernels
 from fnn_kernels.spatial.convolution.channels import Channels
 from fnn_kernels.spatial.convolution.winograd import plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
@@ -53,6 +54,16 @@ def test_odd_numbers_of_channels():
     arrays = operands(np.random.default_rng(0), SAME.windows, 3, 27, 71)
     with guarded_kernels():
         assert_right(METHODS["winograd"](*arrays, SAME), arrays, SAME, BOUND)
+
+
+@pytest.mark.parametrize(("inputs", "window"), [(3, Axis(20, 7, 2, 3, 3)), (37, Axis(5))])
+def test_an_odd_depth_pairs_its_middle_channel_twice(inputs, window):
+    conv = Convolution(Windows(window, window), precision="bfloat16")
+    x, kernel, dy = operands(np.random.default_rng(0), conv.windows, 2, inputs, 20)
+    with use_cpu(current_cpu()._replace(sixteen_bits="bfloat16")), guarded_kernels():
+        (y,) = kernels.convolve(x, kernel, conv=conv)
+    want = oracles.convolution(x, kernel, dy, conv.windows)[0]
+    assert 1e-4 < oracles.relative_error(y, want) < BOUND
 
 
 @pytest.mark.parametrize("outputs", [119, 131, 250])

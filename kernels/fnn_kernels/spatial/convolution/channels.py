@@ -33,8 +33,8 @@ class Channels(NamedTuple):
 
     @property
     def words(self) -> int:
-        """In ``depth``. Channel ``c`` shares its word with channel ``c + words``."""
-        return self.depth // self.format.group
+        """In ``depth``. Channel ``c`` shares its word with channel ``c + depth // 2``."""
+        return cdiv(self.depth, self.format.group)
 
     @property
     def width(self) -> int:
@@ -75,9 +75,15 @@ class Channels(NamedTuple):
 
 
 def pack_kernel(kernel: Array, channels: Channels, *, transpose: bool = False) -> Array:
-    """``[panels, taps, words, width]``. With ``transpose``, for a pass from outputs to inputs."""
+    """``[panels, taps, words, width]``.
+
+    With ``transpose``, for a pass from outputs to inputs, whose depth must fill its words.
+    """
+    depth = channels.words * channels.format.group
+    if depth > channels.depth:  # The middle channel is in two words, and must count only once.
+        kernel = jnp.insert(kernel, channels.words, 0, axis=2)
     height, width, inputs, outputs = kernel.shape
-    taps, matrix, depth = height * width, kernel.reshape(-1, outputs), channels.depth
+    taps, matrix = height * width, kernel.reshape(-1, outputs)
     group, start = np.arange(channels.groups)[:, None, None], channels.cover.starts()[:, None]
     rows, columns = np.arange(taps) * inputs, group * channels.cover.total + start
     if transpose:

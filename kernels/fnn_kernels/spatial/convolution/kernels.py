@@ -26,7 +26,9 @@ from fnn_kernels.spatial.convolution.ending import Ending, finished
 from fnn_kernels.spatial.convolution.winograd import forward, gradient, plans
 from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 
-_NARROW_DEPTH, _NARROW_PRODUCTS = 8, 16  # The least channels, and products of each value.
+# The least that repay converting to bfloat16: products of each value, and those saved in a pixel.
+_NARROW_PRODUCTS, _SAVED_PRODUCTS = 16, 64
+_NARROW_DEPTH = 8  # The least channels, for the input's gradient.
 _SCATTERED_TAPS = 1024  # Scattering adds tap after tap, which rounds too much for more.
 _EXCHANGE_MARGIN = 1.4  # A smaller gain may not repay transposing the kernel.
 _PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
@@ -58,10 +60,6 @@ def _narrowed(channels: Channels, conv: Convolution, taps: float, can_pair: bool
     if gains and format_for(conv.precision) == BFLOAT16:
         return channels._replace(format=BFLOAT16)
     return channels
-
-
-def _pairs_channels(channels: Channels) -> bool:
-    return channels.depth % 2 == 0 and channels.depth >= _NARROW_DEPTH
 
 
 def _winograd_formats(conv: Convolution, channels: Channels) -> list[Format]:
@@ -136,7 +134,8 @@ def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[
     if _is_plain_product(conv, *kernel.shape[2:]) and not weights_are_frozen():
         return _pointwise(x, kernel, ending, conv, False)
     channels = Channels.of(x.shape[3], outputs, conv.groups)
-    pairs, batch = _pairs_channels(channels) and conv.groups == 1, len(x)
+    batch, saved = len(x), channels.depth // 2 * outputs * _overlap(windows)
+    pairs = conv.groups == 1 and saved >= _SAVED_PRODUCTS
     plain = _narrowed(channels, conv, _overlap(windows), pairs)
     formats, cycles = _winograd_formats(conv, channels), _direct_cycles(windows, batch, plain)
     if _exchanged_cycles(conv, batch, x.shape[3], outputs) < cycles:  # Scattering fills more lanes.
@@ -159,7 +158,7 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
     if _is_plain_product(conv, *kernel.shape[2:]):
         return _pointwise(dy, kernel, ending, conv, True)
     channels = Channels.of(dy.shape[3], inputs, conv.groups)
-    pairs = _pairs_channels(channels)
+    pairs = channels.depth % 2 == 0 and channels.depth >= _NARROW_DEPTH
     spread = scatter.plan(windows, batch, _narrowed(channels, conv, windows.taps, pairs))
     plain = _narrowed(channels, conv, windows.taps, pairs and conv.groups == 1)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
