@@ -212,10 +212,10 @@ def convolve(
     x: Array, kernel: Array, ending: Ending, windows: Windows, transposed: bool
 ) -> list[Array]:
     """Each group has as many outputs as inputs. A strided, transposed pass must not be dilated."""
-    weights = _reordered(kernel, _by_turns(*kernel.shape[2:], transposed))
+    turns = kernel.shape[2]
+    weights = _reordered(kernel, _by_turns(turns, x.shape[3], transposed))
     if transposed and windows.stride == (1, 1) != windows.dilation:
         windows, weights, transposed = windows.mirrored(), weights[::-1, ::-1], False
-    turns = kernel.shape[2]
     plan = _plan(x, windows, turns, transposed, windows.columns.taps + (turns > 1))
     steps = steps_for(_work(plan))
     parts = min(steps, math.prod(plan.shape))
