@@ -52,6 +52,7 @@ class Graph:
         self._nodes: list[Any] = []
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
+        self._checks: list[Tensor] = []
         self._constants: dict[Any, Any] = {}
         self._numbers, self._scope = itertools.count(), jax.export.SymbolicScope()
         self._axes: dict[str, tuple[Tensor, int]] = {}
@@ -70,8 +71,16 @@ class Graph:
         """Declares an output, under its :meth:`output_name`."""
         name = self.output_name(name) if name else self._new_name()
         tensor = Tensor(name, value.shape, stored_as(value.dtype))
+        for zero in self._checks if tensor.dtype == np.float32 else ():
+            value = self.node("Add", value, zero)  # Or a runtime might drop the check as unused.
         self._nodes.append(helper.make_node("Identity", [self._name(value)], [tensor.name]))
         self._outputs.append(_described(tensor))
+
+    def fail_if(self, condition: Tensor, message: str) -> None:
+        """ONNX has no assertion, but an index out of range is an error that names its node."""
+        index = self.cast(condition, np.int32)
+        zero = self.node("Gather", np.zeros(1, np.float32), index, shape=(), name=message)
+        self._checks.append(zero)
 
     def output_name(self, name: str) -> str:
         """``name``, unless an input has taken it."""

@@ -60,3 +60,15 @@ def test_a_table_regressor_takes_raw_numbers_and_one_hot_categories(tmp_path):
     training.export(run, tmp_path / "model.stablehlo")
     exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
     np.testing.assert_allclose(exported.call(x), want, rtol=1e-5)
+
+
+def test_an_ensemble_describes_the_positions_that_it_takes(tmp_path):
+    frame = {"colour": ["Red", "blue", "green"] * 9, "price": [1.5, 2.5, 4.5] * 9}
+    settings = {"train.epochs": 0, "data.task": "regression", "model.hidden": [4]}
+    run = training.train("table_mlp", settings, data=frame, out=tmp_path / "run", quiet=True)
+    description = training.export(run, tmp_path / "model.stablehlo")
+    assert description["features"] == ["colour, as a position"]
+    x = np.float32([[description["positions"]["colour"].index("red")], [-1]])
+    exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
+    want = run.predict({"colour": ["Red", "never seen"]}).values
+    np.testing.assert_allclose(exported.call(x)[:, 0], want, rtol=1e-5)

@@ -1,6 +1,7 @@
 """A run's ONNX file gives the run's predictions, from raw values."""
 
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,11 +10,11 @@ import pytest
 from flax import nnx
 from PIL import Image
 
-from functional_nn import layers, training
+from functional_nn import data, layers, training
 from functional_nn.onnx import _elementwise
 from functional_nn.training import _train
 from functional_nn.training.tasks.heads._supervised import Supervised
-from tests.support import checkpoints, generated
+from tests.support import checkpoints, generated, users_files
 from tests.support.definitions import without_kernels  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
@@ -102,6 +103,33 @@ def test_images_and_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"pip install 'functional-nn\[onnx\]'"):
         training.export(run, tmp_path / "wrong.onnx")
     assert not (tmp_path / "wrong.onnx").exists()
+
+
+@pytest.mark.parametrize("config", ["images_cnn", "images_finetune"])
+def test_the_manuals_recipe_prepares_a_photograph_as_the_run_does(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(users_files.write_all(tmp_path))
+    source = {"model.source": str(users_files.checkpoint("dinov2"))}
+    settings = source if config == "images_finetune" else {"model.channels": [4]}
+    settings |= {"data.path": "photos", "train.epochs": 1, "optimizer.learning_rate": 0.01}
+    run, _, call = exported(tmp_path, config, settings)
+    Path("model.onnx").rename("photos.onnx")
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text().partition("### Images")[2]
+    names = {"np": np, "onnxruntime": onnxruntime}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    want = data.read_like(Path("new.jpg"), run.task.input_shape, framing=run.task.inputs.framing)
+    x = names["x"]
+    np.testing.assert_allclose(x, want["train"].x, atol=1)
+    np.testing.assert_allclose(names["chances"], run.predict(x).probabilities, atol=1e-5)
+
+    for scaled in (x / 255, x / 127.5 - 1, (x / 255 - 0.456) / 0.224):
+        with pytest.raises(Exception, match="pixels from 0 to 255"):
+            call(x=scaled)
+    for wrong in (x[:, 1:], x.transpose(0, 3, 1, 2)):
+        with pytest.raises(Exception, match="invalid dimensions"):
+            call(x=wrong)
+    for right in (x // 128, x * 0.9):
+        want = run.predict(np.uint8(right) if right.max() <= 1 else right).probabilities
+        np.testing.assert_allclose(call(x=right)["probabilities"], want, atol=1e-5)
 
 
 def test_characters(tmp_path):

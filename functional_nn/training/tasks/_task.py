@@ -194,7 +194,7 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind", dict=True):
         return {
             key: note
             for key, note in self.export_notes().items()
-            if key not in ("values", "features")
+            if key not in ("values", "features", "positions")
         }
 
     def onnx_output(self, graph: Any, name: str, value: Any) -> Any:

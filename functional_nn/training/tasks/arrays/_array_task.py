@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from msgspec.structs import asdict
 
 from functional_nn import data, kann
 from functional_nn._progress import track
@@ -34,6 +35,10 @@ class ArrayTask(Task, frozen=True):
         """The shape of one example, as the model sees it."""
         return self.inputs.shape
 
+    @property
+    def _takes_pixels(self) -> bool:
+        return isinstance(self.inputs, Scaling) and self.inputs.pixels
+
     def details(self) -> list[str]:
         return [f"inputs: {' x '.join(map(str, self.input_shape))}"]
 
@@ -50,7 +55,26 @@ class ArrayTask(Task, frozen=True):
 
     def example_inputs(self, count: int) -> list[np.ndarray]:
         (noise,), (mean, scale) = Task.example_inputs(self, count), self._scaling()
-        return [(noise * scale + mean).astype(noise.dtype)]
+        x = noise * scale + mean
+        return [(x.round().clip(0, 255) if self._takes_pixels else x).astype(noise.dtype)]
+
+    def export_notes(self) -> dict[str, Any]:
+        notes, shape = Task.export_notes(self), self.input_shape
+        if not self._takes_pixels:
+            return notes
+        pixels: dict[str, Any] = {"range": [0, 255]}
+        if len(shape) == 3 and shape[2] in (1, 3):
+            pixels |= {"mode": "RGB" if shape[2] == 3 else "L", "height": shape[0]}
+            pixels |= {"width": shape[1], **asdict(self.inputs.framing)}
+        return notes | {"pixels": pixels}
+
+    def onnx_inputs(self, graph: Any) -> list[Any]:
+        from functional_nn.onnx._pixels import refuse_scaled_pixels
+
+        (x,) = Task.onnx_inputs(self, graph)
+        if self._takes_pixels:
+            refuse_scaled_pixels(graph, x)
+        return [x]
 
     def save_kann(self, model: Any, path: Path, **beside: Any) -> dict[str, Any]:
         kann.save([*self.kann_opening(), model], path, input_shape=self.input_shape)

@@ -36,8 +36,12 @@ class SupervisedTable(SupervisedArrays, frozen=True, tag="table"):
         return self.forward(model, (inputs[0] - mean) / scale)
 
     def export_notes(self) -> dict[str, Any]:
-        names = [each.name for each in self.inputs.inputs]
-        return SupervisedArrays.export_notes(self) | {"features": names}
+        columns = self.inputs
+        notes: dict[str, Any] = {"features": [each.name for each in columns.inputs]}
+        if columns.indexed:
+            notes["positions"] = {each.name: each.categories for each in columns.categories}
+            notes["positions"] |= {each.name: each.vocabulary for each in columns.texts}
+        return SupervisedArrays.export_notes(self) | notes
 
     def onnx_inputs(self, graph: Any) -> list[Any]:
         from functional_nn.onnx._tables import encode_columns
