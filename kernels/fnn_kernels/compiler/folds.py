@@ -9,6 +9,8 @@ from jax import Array, lax
 T = TypeVar("T")
 
 UNROLL = 4
+# A tile of so many sums is unrolled only twice. With more, LLVM spills one when it tunes for a Zen.
+_CROWDED_SUMS = 384
 
 
 def fold(count: Any, body: Callable[[Any, T], T], initial: T, *, unroll: int = 1) -> T:
@@ -35,4 +37,6 @@ def outer_products(
         left = jnp.stack(left) if isinstance(left, Sequence) else left
         return dot(total, left[:, None], row(k)[None, :])
 
-    return fold(depth, step, total, unroll=unroll)
+    return fold(
+        depth, step, total, unroll=min(unroll, 2) if total.size >= _CROWDED_SUMS else unroll
+    )

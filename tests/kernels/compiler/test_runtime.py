@@ -208,33 +208,34 @@ def test_only_the_package_s_own_kernels_skip_tracing():
     assert cache.fingerprint(partial(sums.column_sums, lambda: 0)) is None
 
 
-TARGETS = {
-    "avx2": (codegen.Target("x86_64-unknown-linux-gnu", "haswell"), r"vfmadd", r"%r[sb]p\)"),
-    "avx512": (
-        codegen.Target("x86_64-unknown-linux-gnu", "skylake-avx512"),
-        r"vfmadd.*zmm",
-        r"%r[sb]p\)",
-    ),
-    "neon": (codegen.Target("aarch64-unknown-linux-gnu", "neoverse-n1"), r"fmla", r"\[sp"),
-    "portable": (codegen.Target("x86_64-unknown-linux-gnu", "x86-64"), r"mulps", r"%r[sb]p\)"),
-}
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
-@pytest.mark.parametrize("name", TILE_SETS)
-def test_no_register_tile_spills(name):
+@pytest.mark.parametrize(
+    ("name", "target", "multiply"),
+    [
+        ("avx2", (X86, "haswell"), "vfmadd"),
+        ("avx2", (X86, "znver3"), "vfmadd"),
+        ("avx512", (X86, "skylake-avx512"), "vfmadd.*zmm"),
+        ("avx512", (X86, "znver4"), "vfmadd.*zmm"),
+        ("neon", (ARM, "neoverse-n1"), "fmla"),
+        ("portable", (X86, "x86-64"), "mulps"),
+    ],
+)
+def test_no_register_tile_spills(name, target, multiply):
     def kernel(a_ref, b_ref, c_ref):
         zeros = jnp.zeros(c_ref.shape)
         c_ref[...] = register_tile.product(256, lambda k: a_ref[:, k], lambda k: b_ref[k], zeros)
 
-    cpu, (target, multiply, stack) = TILE_SETS[name], TARGETS[name]
+    cpu, stack = TILE_SETS[name], r"%r[sb]p\)|\[sp"
     for vectors, rows in enumerate(cpu.tile_rows, 1):
         width = vectors * cpu.lanes
         with use_cpu(cpu):
             traced = jax.make_jaxpr(cpu_call(kernel, floats(rows, width)))
             (call,) = traced(floats(rows, 256), floats(256, width)).eqns
-        listing = codegen.assembly(call.params["program"].module_ir(), target)
+        listing = codegen.assembly(call.params["program"].module_ir(), codegen.Target(*target))
         (body,) = re.findall(r"(?s)^(\.LBB0_\d+):(.*?)\s\1$", listing, re.MULTILINE)
-        assert len(re.findall(multiply, body[1])) == 4 * rows * vectors
+        assert len(re.findall(multiply, body[1])) in (2 * rows * vectors, 4 * rows * vectors)
         assert not re.search(stack, body[1]), (rows, vectors)
 
 
