@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from fnn_kernels.blocks.loops import Cover, Index, Ref
+from fnn_kernels.blocks.loops import Cover, Index, Ref, fold, maximum
 from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.compiler import current_cpu
 from fnn_kernels.compiler.folds import UNROLL, outer_products
@@ -46,6 +46,31 @@ def product(
     """
     unroll = 1 if _adds_apart(format) else UNROLL
     return outer_products(depth, column, row, total, format.dot, unroll)
+
+
+def product_in_pieces(
+    depth: int,
+    column: Callable[[Index], Array],
+    row: Callable[[Index], Array],
+    total: Array,
+    format: Format,
+    pieces: int,
+    before: Callable[[Index], None],
+    skip: Index | None = None,
+) -> Array:
+    """A `product` from word ``skip`` on, with ``before(piece)`` before each of its equal pieces.
+
+    That is the place to prefetch: a few lines at a time arrive while the arithmetic goes on.
+    """
+    size = depth // pieces
+
+    def add(piece: Index, total: Array) -> Array:
+        before(piece)
+        start = piece * size if skip is None else maximum(piece * size, skip)
+        length = size if skip is None else (piece + 1) * size - start
+        return product(length, lambda k: column(start + k), lambda k: row(start + k), total, format)
+
+    return fold(pieces, add, total)
 
 
 def accumulate(ref: Ref, start: Index, tile: Array, is_first: Any) -> None:

@@ -28,15 +28,17 @@ from fnn_kernels.blocks.loops import (
     share,
     unravel,
 )
-from fnn_kernels.blocks.narrow import FLOAT32, INT16
-from fnn_kernels.blocks.packing import prefetch_share
-from fnn_kernels.blocks.register_tile import product
+from fnn_kernels.blocks.narrow import FLOAT32, INT16, Format
+from fnn_kernels.blocks.register_tile import product_in_pieces
 from fnn_kernels.blocks.scales import is_doubtful, is_unusual
-from fnn_kernels.compiler import cpu_call, current_cpu, prefetch
+from fnn_kernels.compiler import cpu_call, current_cpu
+from fnn_kernels.linear.gemm.fetching import Fetch, count_pieces, fetch_piece, large_blocks
 from fnn_kernels.linear.gemm.operands import NOTHING, Elementwise
 from fnn_kernels.linear.gemm.packing import Left, Line, Right
 from fnn_kernels.linear.gemm.plans import Plan
 from fnn_kernels.reductions.sums import column_sums
+
+Load = Callable[[Index], Array]
 
 _SHORT_FINISH = 4  # The operations of a last step that is done on a whole tile, in registers.
 
@@ -120,13 +122,15 @@ class _Stretch(NamedTuple):
     last: Index
     number: Index
 
-    def multiply(self, tile: Line, height: int, panel: Index) -> Array:
+    def multiply(
+        self, tile: Line, height: int, panel: Index, fetches: Sequence[Fetch] = ()
+    ) -> Array:
         """This stretch's part of one tile of the result, in float32."""
         plan, columns = self.plan, self.right.panel(self.number, panel)
         if plan.format == FLOAT32:
-            return self._in_float32(tile.words, columns.words, height)
+            return self._in_float32(tile.words, columns.words, height, fetches)
         first = self.right.first_sums(panel, height)
-        sums = product(plan.stretches.words, tile.words, columns.words, first, plan.format)
+        sums = _sum(plan.stretches.words, tile.words, columns.words, first, plan.format, fetches)
         if not plan.format.is_integer:
             return sums
         down, across = tile.scales(), columns.scales()
@@ -148,13 +152,12 @@ class _Stretch(NamedTuple):
         return lax.cond(is_unusual(down).any() | is_unusual(across).any(), checked, unscaled)
 
     def _in_float32(
-        self, column: Callable[..., Array], row: Callable[..., Array], height: int
+        self, column: Load, row: Load, height: int, fetches: Sequence[Fetch] = ()
     ) -> Array:
         # The last stretch is packed whole, and its sum skips what the one before has covered.
-        values = self.plan.stretches.values
-        length, zeros = values.fresh(self.number), jnp.zeros((height, self.plan.panels.size))
-        skip = values.size - length
-        return product(length, lambda k: column(k + skip), lambda k: row(k + skip), zeros)
+        values, zeros = self.plan.stretches.values, jnp.zeros((height, self.plan.panels.size))
+        skip = values.size - values.fresh(self.number) if values.total % values.size else None
+        return _sum(values.size, column, row, zeros, FLOAT32, fetches, skip)
 
     def accumulate(self, value: Array, kept_ref: Ref, finish: Callable[[Array], None]) -> None:
         """Adds this stretch's part to the earlier ones, and finishes the sum after the last."""
@@ -164,29 +167,36 @@ class _Stretch(NamedTuple):
         kept_ref[...] = total = value + jnp.where(self.number == self.first, 0, kept_ref[...])
         pl.when(self.number == self.last)(lambda: finish(total))
 
-    def fetch_ahead(
+    def upcoming(
         self, a_refs: Sequence[Ref], b_refs: Sequence[Ref], top: Index, turn: Index, group: Index
-    ) -> None:
-        """Prefetches one product's share of the next group of ``a`` and next stretch of ``b``."""
-        plan, values = self.plan, self.plan.stretches.values
+    ) -> list[Fetch]:
+        """One tile's share of the next group of ``a``, and of the next stretch of ``b``."""
+        plan, values, fetches = self.plan, self.plan.stretches.values, []
         turns = plan.tiles.blocks * plan.panels.blocks
         if plan.groups.blocks > 1:
             rows = pl.ds(top + plan.groups.start(group + 1), plan.groups.size)
-            block = rows, values.part(self.number)
-            for ref in _large(a_refs):
-                prefetch_share(ref.at[block[::-1] if plan.transpose_a else block], turn, turns)
+            blocks = large_blocks(a_refs, (rows, values.part(self.number)), plan.transpose_a)
+            fetches += [Fetch(ref, turn, turns) for ref in blocks]
         if plan.stretches.blocks > 1 and not plan.frozen:
             ahead = values.part(minimum(self.number + 1, self.last))
-            block = ahead, pl.ds(self.right.left, plan.columns.size)
-            for ref in _large(b_refs):
-                next_ref = ref.at[block[::-1] if plan.transpose_b else block]
-                prefetch_share(next_ref, group * turns + turn, plan.groups.blocks * turns)
+            columns = pl.ds(self.right.left, plan.columns.size)
+            for ref in large_blocks(b_refs, (ahead, columns), plan.transpose_b):
+                fetches.append(Fetch(ref, group * turns + turn, plan.groups.blocks * turns))
+        return fetches
 
 
-def _large(refs: Sequence[Ref | None]) -> list[Ref]:
-    """The whole matrices among an elementwise step's operands, if they cannot be in the cache."""
-    matrices = [ref for ref in refs if ref is not None and ref.shape == refs[0].shape]  # type: ignore[union-attr]
-    return [ref for ref in matrices if math.prod(ref.shape) > current_cpu().cache_floats // 2]
+def _sum(
+    words: int,
+    column: Load,
+    row: Load,
+    total: Array,
+    format: Format,
+    fetches: Sequence[Fetch],
+    skip: Index | None = None,
+) -> Array:
+    pieces = count_pieces(fetches, words)
+    before = partial(fetch_piece, fetches, pieces)
+    return product_in_pieces(words, column, row, total, format, pieces, before, skip)
 
 
 def _take(refs: Iterator[Ref], *counts: int) -> list[list[Ref]]:
@@ -223,6 +233,8 @@ def _gemm_kernel(
     first, count = share(plan.stretches.blocks, plan.parts, part)
     height, width, at_once = plan.height, plan.panels.size, plan.stretches.blocks == 1
     left = Left(plan, a.view(a_refs), *left_refs)
+    # Whether the unfinished sums leave the cache between one stretch and the next.
+    is_far = math.prod(partial_ref.shape) > current_cpu().cache_floats // 8 and not at_once
 
     def columns_of(panel: Index) -> Any:
         return pl.ds(first_column + plan.panels.start(panel), width)
@@ -240,13 +252,12 @@ def _gemm_kernel(
         tile_ref[:, :width] = total
         loop(height)(lambda i: write(tile_ref[i, :width], row + i, columns_of(panel)))
 
-    def fetch_results(row: Index, panel: Index) -> None:
-        whole = [
-            ref for ref in finish_refs if ref is not None and ref.shape == out_refs[0].shape[1:]
-        ]
-        for ref in (*(ref.at[part] for ref in out_refs), *whole):
-            for line in range(0, width, 64 // ref.dtype.itemsize):
-                prefetch(ref, (pl.ds(row, height), columns_of(panel).start + line))
+    def results_of(row: Index, panel: Index) -> list[Ref]:
+        """A tile of each result, and of each whole matrix that the last step reads."""
+        shape = out_refs[0].shape[1:]
+        whole = [ref for ref in finish_refs if ref is not None and ref.shape == shape]
+        matrices = *(ref.at[part] for ref in out_refs), *whole
+        return [ref.at[pl.ds(row, height), columns_of(panel)] for ref in matrices]
 
     @loop(count)
     def _(index: Index) -> None:
@@ -288,12 +299,13 @@ def _gemm_kernel(
 
                 @loop(plan.panels.blocks)
                 def _(panel: Index) -> None:
-                    stretch.fetch_ahead(
-                        a_refs, b_refs, top, tile * plan.panels.blocks + panel, group
-                    )
-                    pl.when(at_once or number == stretch.last)(lambda: fetch_results(row, panel))
-                    stretch.accumulate(
-                        stretch.multiply(line, height, panel),
-                        partial_ref.at[kept, panel, :, :width],
-                        partial(write_tile, row, panel),
-                    )
+                    place = tile * plan.panels.blocks + panel
+                    kept_ref = partial_ref.at[kept, panel, :, :width]
+                    is_last = at_once or number == stretch.last
+                    fetches = [
+                        *stretch.upcoming(a_refs, b_refs, top, place, group),
+                        *(Fetch(ref, is_needed=is_last) for ref in results_of(row, panel)),
+                        *[Fetch(kept_ref)] * is_far,
+                    ]
+                    total = stretch.multiply(line, height, panel, fetches)
+                    stretch.accumulate(total, kept_ref, partial(write_tile, row, panel))

@@ -9,10 +9,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fnn_kernels.blocks.factors import Stretches, Words
-from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, fold, loop, round_up
+from fnn_kernels.blocks.loops import Cover, Index, Ref, cdiv, loop, round_up
 from fnn_kernels.blocks.narrow import FLOAT32, Format
 from fnn_kernels.blocks.packing import pack_panels, prefetch_share
-from fnn_kernels.blocks.register_tile import panels, product, tile_rows
+from fnn_kernels.blocks.register_tile import panels, product_in_pieces, tile_rows
 from fnn_kernels.blocks.rows import Part, along, padded
 from fnn_kernels.compiler import current_cpu
 
@@ -78,7 +78,6 @@ class Weights:
         """
         left_ref, cover = self._as_words(rows_ref), self.columns
         pieces = math.gcd(pieces, self.stretches.words)
-        depth = self.stretches.words // pieces
         # Heights differ by one at most: a low tile would wait on its own sums.
         count = 1 if self.rows <= _FEW_ROWS else cdiv(self.rows, tile_rows(cover.size))
         low, taller = divmod(self.rows, count)
@@ -88,19 +87,20 @@ class Weights:
             panel = turn + backwards * (cover.blocks - 1 - 2 * turn)
 
             def tile(index: Index, start: Index, height: int) -> None:
-                def add_piece(piece: Index, total: Array) -> Array:
+                def fetch(piece: Index) -> None:
                     for ref in upcoming_refs:
                         share = (turn * count + index) * pieces + piece
                         prefetch_share(ref, share, cover.blocks * count * pieces)
-                    return product(
-                        depth,
-                        lambda k: left_ref[pl.ds(start, height), piece * depth + k],
-                        lambda k: self.packed_ref[panel, piece * depth + k, : cover.size],
-                        total,
-                        self.stretches.format,
-                    )
 
-                total = fold(pieces, add_piece, jnp.zeros((height, cover.size)))
+                total = product_in_pieces(
+                    self.stretches.words,
+                    lambda k: left_ref[pl.ds(start, height), k],
+                    lambda k: self.packed_ref[panel, k, : cover.size],
+                    jnp.zeros((height, cover.size)),
+                    self.stretches.format,
+                    pieces,
+                    fetch,
+                )
                 finish(pl.ds(start, height), cover.part(panel), total)
 
             loop(taller)(lambda i: tile(i, i * (low + 1), low + 1))
