@@ -41,9 +41,8 @@ def export(run: Run, path: str | Path, *, overwrite: bool = False) -> dict[str, 
     beside: dict[str, Any] = {name: str(file) for name, file in places.items()}
     if is_kann:
         return {"file": str(path)} | _write_kann(run, path, beside) | beside
-    content, description = (encode_onnx if path.suffix.lower() == ".onnx" else _encode_stablehlo)(
-        run
-    )
+    encode = encode_onnx if path.suffix.lower() == ".onnx" else _encode_stablehlo
+    content, description = encode(run)
     for name, part in parts.items():
         write_atomically(places[name], part)
     write_atomically(path, content)
