@@ -122,13 +122,12 @@ FEATURES = {
     ),
     "max_pool2d": Feature(images.max_pool2d, (2, 8, 4), (16, 28, 40), (160, 28, 40), {}),
     "conv3d": Feature(images.conv3d, (1, 6, 3, 8), (), (2, 20, 24, 40), {}),
-    # It has no usual size, because PyTorch cannot map its gradient with the channels last.
     "group_norm": Feature(
         images.group_norm,
         (2, 4, 8, 2),
-        (),
+        (16, 20, 48, 8),
         (160, 20, 48, 8),
-        {(16, 20, 48, 8): "grad", (1, 128, 64, 32): "grad"},
+        {(1, 128, 64, 32): "grad"},
     ),
     "resize": Feature(
         images.resize,

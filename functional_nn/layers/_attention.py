@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,11 +15,54 @@ from functional_nn.layers._arguments import check_rngs
 from functional_nn.layers._dense import Dense
 from functional_nn.layers._dropout import Dropout
 from functional_nn.ops.core._checks import as_indices, check_rank, in_range, nan_unless
+from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._precision import PrecisionLike
 from functional_nn.ops.sequence._attention import Window, as_reach
 
 KeysAndValues = tuple[Array, Array]
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+# Outside jit, every call costs microseconds, so the steps between projections are compiled as one.
+_compiled = partial(compiled, name="MultiHeadAttention")
+
+
+def _heads(x: Array, positions: ArrayLike | None, depth: int, base: float | None) -> Array:
+    check_rank("MultiHeadAttention", x, 3, "the input", "[batch, time, features]")
+    x = x.reshape(*x.shape[:2], x.shape[2] // depth, depth)
+    return x if base is None else ops.rotary(x, positions, base=base)
+
+
+@_compiled
+def _source(
+    keys: Array, values: Array, positions: ArrayLike | None, *, depth: int, base: float | None
+) -> KeysAndValues:
+    return _heads(keys, positions, depth, base), _heads(values, None, depth, None)
+
+
+@_compiled
+def _attention(
+    queries: Array,
+    source: KeysAndValues,
+    positions: ArrayLike | None,
+    arrays: dict[str, Any],
+    *,
+    depth: int,
+    base: float | None,
+    causal: bool,
+    window: Window,
+    rate: float,
+    precision: PrecisionLike,
+) -> Array:
+    y = ops.dot_product_attention(
+        _heads(queries, positions, depth, base),
+        *source,
+        causal=causal,
+        window=window,
+        dropout_rate=rate,
+        precision=precision,
+        **arrays,
+    )
+    return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3])
 
 
 class MultiHeadAttention(nnx.Module):
@@ -122,8 +166,8 @@ class MultiHeadAttention(nnx.Module):
 
     def project(self, context: Array, positions: ArrayLike | None = None) -> KeysAndValues:
         """The keys and values of ``context``, each ``[batch, time, key_heads, depth]``."""
-        keys, values = self._split(self.key(context)), self._split(self.value(context))
-        return self._placed(keys, positions), values
+        keys, values = self.key(context), self.value(context)
+        return _source(keys, values, positions, depth=self.depth, base=self.rotary_base)
 
     def attend(
         self,
@@ -180,23 +224,22 @@ class MultiHeadAttention(nnx.Module):
         positions: ArrayLike | None,
         residual: Array | None = None,
         dropout: Dropout | None = None,
-        **options: Any,
+        *,
+        causal: bool = False,
+        window: Window = None,
+        **arrays: Any,
     ) -> Array:
         active = self.dropout.active
-        y = ops.dot_product_attention(
-            self._placed(self._split(self.query(x)), positions),
-            *source,
-            dropout_rate=self.dropout.rate if active else 0.0,
-            dropout_key=self.dropout.next_key() if active else None,
+        y = _attention(
+            self.query(x),
+            source,
+            positions,
+            arrays | {"dropout_key": self.dropout.next_key()} if active else arrays,
+            depth=self.depth,
+            base=self.rotary_base,
+            causal=causal,
+            window=window,
+            rate=self.dropout.rate if active else 0.0,
             precision=self.precision,
-            **options,
         )
-        y = lax.reshape(y, (*y.shape[:2], self.heads * self.depth))
         return self.out(y, residual=residual, dropout=dropout)
-
-    def _placed(self, x: Array, positions: ArrayLike | None) -> Array:
-        return x if self.rotary_base is None else ops.rotary(x, positions, base=self.rotary_base)
-
-    def _split(self, x: Array) -> Array:
-        check_rank("MultiHeadAttention", x, 3, "the input", "[batch, time, features]")
-        return lax.reshape(x, (*x.shape[:2], x.shape[2] // self.depth, self.depth))
