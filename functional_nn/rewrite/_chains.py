@@ -93,7 +93,8 @@ def _is_elementwise(equation: Equation) -> bool:
     return is_known and all(atom.aval.dtype in _DTYPES for atom in atoms) and fusible(equation)
 
 
-def _is_large(atom: Any) -> bool:
+def is_large(atom: Any) -> bool:
+    """Whether an array repays a pass of ours, and fits one."""
     size = getattr(atom.aval, "size", 0)
     return isinstance(size, int) and LEAST_ELEMENTS <= size <= MAX_ELEMENTS
 
@@ -144,7 +145,7 @@ class Chains:
         if name in REDUCTIONS:
             return self._reduction(equation)
         shape, size = y.aval.shape, y.aval.size
-        if name == "broadcast_in_dim" and _is_large(y):
+        if name == "broadcast_in_dim" and is_large(y):
             (x,), axes = equation.invars, equation.params["broadcast_dimensions"]
             sizes = dict(zip(axes, x.aval.shape, strict=True))
             spread = pattern((n, sizes.get(axis, 1) == n) for axis, n in enumerate(shape))
@@ -157,7 +158,7 @@ class Chains:
         operands = variables(source(x) for x in equation.invars if x.aval.size == size)
         widths = (self.links[x].width for x in operands if x in self.links)
         width = next(filter(None, widths), 1)
-        if width == 1 and not _is_large(y):
+        if width == 1 and not is_large(y):
             return None
 
         def use(x: Any) -> Use:
@@ -170,7 +171,7 @@ class Chains:
 
     def _reduction(self, equation: Equation) -> Link | None:
         (x,), axes = equation.invars, equation.params["axes"]
-        if not _is_large(x) or x.aval.dtype != jnp.float32:
+        if not is_large(x) or x.aval.dtype != jnp.float32:
             return None
         result = pattern((n, axis not in axes) for axis, n in enumerate(x.aval.shape))
         whole = Use(self.graph.source(x), ((x.aval.size, True),))
@@ -178,8 +179,8 @@ class Chains:
         return None if link.width and link.width < _LEAST_WIDTH else link
 
     def _is_drawing(self, equation: Equation) -> bool:
-        """Whether it turns random bits into a mask, which XLA does while it makes them."""
-        large = variables(self.graph.source(x) for x in equation.invars if _is_large(x))
+        """Whether it turns random bits into a mask, which is done while they are made."""
+        large = variables(self.graph.source(x) for x in equation.invars if is_large(x))
         follows = large and all(x in self._random and x.aval.dtype != bool for x in large)
         if follows or equation.primitive.name == "random_bits":
             self._random.add(equation.outvars[0])

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from functional_nn.rewrite import _jaxprs as jaxprs
 from functional_nn.rewrite._attention import with_attention
 from functional_nn.rewrite._chains import Chains
+from functional_nn.rewrite._draws import draws_of
 from functional_nn.rewrite._graph import Equation, Graph
 from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels
 from functional_nn.rewrite._one_hots import with_one_hots
@@ -105,6 +106,9 @@ class Plan:
             self._add(
                 Step(product.equation, factors, outputs, name, partial(_multiply, product), True)
             )
+        for draw in draws_of(graph):
+            inputs = [*draw.bits.invars, *draw.numbers]
+            self._add(Step(draw.bits, inputs, [draw.result], "random draws", draw.compute))
         chains = Chains(graph, frozenset(taken))
         regions = Regions(chains, products)
         for region in regions:
