@@ -183,8 +183,8 @@ class MultiHeadAttention(nnx.Module):
         dropout: Dropout | None = None,
     ) -> Array:
         """Attend from ``x`` to keys and values that ``project`` has made."""
-        rules = {"mask": mask, "causal": causal, "window": self.window, "segments": segments}
-        return self._attend(x, source, positions, residual, dropout, bias=bias, **rules)
+        rules: dict[str, Any] = {"bias": bias, "mask": mask, "causal": causal, "segments": segments}
+        return self._attend(x, source, positions, residual, dropout, window=self.window, **rules)
 
     def empty_cache(self, batch: int, max_length: int) -> KeysAndValues:
         """Room for the keys and values of ``max_length`` steps."""

@@ -228,6 +228,11 @@ def test_vmap_forms_no_weight_gradient_per_example(op):
     assert "[7,11,11]" not in str(jax.make_jaxpr(gradient)(np.ones((11, 11), np.float32)))
 
 
+@pytest.mark.parametrize("op", [ops.relu, ops.elu, ops.softplus, ops.silu, ops.gelu])
+def test_a_python_number_does_not_widen_half_precision(op):
+    assert (op(0.5) * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
 def test_an_empty_batch_gives_an_empty_result():
     def network(x, kernel):
         y = ops.conv2d(x, kernel, activation="relu")

@@ -19,7 +19,8 @@ _LEAST_ELEMENTS = 32 * 1024
 def _elementwise_formula(
     *arrays: Array, formula: Callable[..., Array], options: tuple[float, ...]
 ) -> Array:
-    return formula(*map(wide, arrays), *options).astype(arrays[0].dtype)
+    y, dtype = formula(*map(wide, arrays), *options), arrays[0].dtype
+    return y if y.dtype == dtype else y.astype(dtype)  # A cast would undo a weak type.
 
 
 def _by_kernel(*arrays: Array, **options: Any) -> Array:
