@@ -95,11 +95,16 @@ def _convolution(
         return None
     conv = _Convolution(axes, feature_group_count, allowed)
 
-    if max(lhs_dilation) > 1:
-        if max(window_strides) > 1 or batch_group_count > 1:
+    is_gradient = batch_group_count > 1 or _is_kernel_gradient(axes, is_transposed=batch > feature)
+    if max(lhs_dilation) > 1 and is_gradient:
+        if max(*rhs_dilation, feature_group_count) > 1:
+            return None
+        y = _as_transposed_kernel_gradient(conv, x, kernel, lhs_dilation, batch_group_count)
+    elif max(lhs_dilation) > 1:
+        if max(window_strides) > 1:
             return None
         y = _as_input_gradient(conv, x, kernel, lhs_dilation)
-    elif batch_group_count > 1 or _is_kernel_gradient(axes, is_transposed=batch > feature):
+    elif is_gradient:
         y = _as_kernel_gradient(conv, x, kernel, batch_group_count)
     elif max(taps) < outputs < inputs and max(window_strides) == conv.groups == 1:
         # This is how lax writes an input's gradient. Taking it as one undoes the kernel's flip.
@@ -167,6 +172,21 @@ def _as_kernel_gradient(conv: _Convolution, lhs: Array, dy: Array, batch_groups:
         axes=list(map(forward_axis, conv.axes)), groups=conv.groups * batch_groups
     )
     return jnp.moveaxis(forward.kernel_gradient(x, jnp.moveaxis(dy, -2, 0)), -2, 0)
+
+
+def _as_transposed_kernel_gradient(
+    conv: _Convolution, lhs: Array, dy: Array, steps: Sequence[int], batch_groups: int
+) -> Array:
+    """A transposed convolution is another's input gradient, so its two images change places."""
+
+    def forward_axis(axis: Axis, step: int) -> Axis:
+        before = (axis.outputs - 1) * axis.stride - axis.before
+        after = axis.size - axis.taps + axis.before
+        return _uncropped(Axis(axis.taps, axis.outputs, step, before, after, axis.stride))
+
+    forward = conv._replace(axes=list(map(forward_axis, conv.axes, steps)), groups=batch_groups)
+    gradient = forward.kernel_gradient(jnp.moveaxis(dy, -2, 0), lhs.swapaxes(0, -1))
+    return jnp.moveaxis(transpose_kernel(gradient, batch_groups), -2, 0)
 
 
 def _uncropped(axis: Axis) -> Axis:
@@ -246,14 +266,23 @@ def _window_max_gradient(dy: Array, x: Array, *, allowed: Any, **parameters: Any
         return None
 
     def ours(dy: Array, x: Array) -> Array:
-        _, routes = pooling.maximum_with_routes(layout.pack(x), layout.windows)
-        return layout.unpack(pooling.route_back(layout.pack(dy), routes, layout.windows))
+        _, routes = pooling.maximum_with_routes(x, layout.windows)
+        return pooling.route_back(dy, routes, layout.windows)
 
     def theirs(dy: Array, x: Array) -> Array:
-        return primitives.select_and_scatter_add_p.bind(dy, x, **parameters)
+        axes = Axis(), *layout.windows, Axis()
+        return primitives.select_and_scatter_add_p.bind(
+            dy,
+            x,
+            select_prim=primitives.ge_p,
+            window_dimensions=tuple(axis.taps for axis in axes),
+            window_strides=tuple(axis.stride for axis in axes),
+            padding=tuple((axis.before, axis.after) for axis in axes),
+        )
 
     # In lax a NaN loses to whatever follows it, and -inf ties with the padding. Our rule differs.
-    return lax.cond(jnp.isfinite(x.sum()), ours, theirs, dy, x)
+    dy, x = layout.pack(dy), layout.pack(x)
+    return layout.unpack(lax.cond(jnp.isfinite(x.sum()), ours, theirs, dy, x))
 
 
 REPLACEMENTS: dict[Primitive, Callable[..., Array | None]] = {

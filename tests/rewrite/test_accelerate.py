@@ -108,6 +108,25 @@ def test_any_geometry_and_layout_gives_the_same_values(draw, seed):
     assert_same(run_once(accelerate(plain), *args), want)
 
 
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "dilation", "groups"),
+    [(2, 2, (1, 1), 1, 1), (4, 2, (2, 2), 1, 2), (3, 3, (0, 4), 2, 1), (3, 2, (3, -1), 1, 4)],
+)
+def test_a_transposed_convolution_has_a_kernel_gradient(window, stride, padding, dilation, groups):
+    """Taken as one more transposed convolution, it would have a window as large as the image."""
+
+    def fn(x, kernel):
+        sizes = (1, 1), [padding] * 2, (stride, 2), (dilation, 1)
+        return lax.conv_general_dilated(x, kernel, *sizes, ("NHWC", "HWIO", "NHWC"), groups)
+
+    args = normal(2, 7, 9, 8), normal(window, 3, 8 // groups, 4)
+    with jax.enable_x64():
+        want = jax.tree.map(np.float32, run_once(gradient(fn, 2), *map(np.float64, args)))
+    assert_same(run_once(accelerate(gradient(fn, 2)), *args), want)
+    assert lowered(accelerate(gradient(fn, 2)), *args) == CONVOLUTION
+
+
 def test_a_flax_cnn_runs_on_the_kernels_with_grad_on_either_side():
     def cnn(x, first, second):
         x = nnx.max_pool(nnx.relu(conv(x, first)), (2, 2), (2, 2))
