@@ -17,6 +17,7 @@ from functional_nn.rewrite._jaxprs import body, opened, variables
 
 # Runs of axes, from the slowest: each one's size, and whether a value varies along it.
 Pattern = tuple[tuple[int, bool], ...]
+View = tuple[int, int, int]  # Three axes over the same flat indices.
 
 LEAST_ELEMENTS = 2**15  # A smaller array is in cache, where XLA's loops are as good as ours.
 _LEAST_WIDTH = 16
@@ -38,6 +39,23 @@ def pattern(runs: Iterable[tuple[int, bool]]) -> Pattern:
     """The runs, with like neighbours merged."""
     groups = itertools.groupby((run for run in runs if run[0] != 1), lambda run: run[1])
     return tuple((math.prod(size for size, _ in group), varies) for varies, group in groups)
+
+
+def cut(pattern: Pattern, view: View) -> list[Pattern] | None:
+    """The runs within each axis of the view, if their sizes allow it."""
+    runs, axes = list(pattern), []
+    for size in view:
+        own = []
+        while size > 1:
+            length, varies = runs.pop(0)
+            taken = min(length, size)
+            if max(length, size) % taken:
+                return None
+            own.append((taken, varies))
+            runs[:0] = [(length // taken, varies)] * (length > taken)
+            size //= taken
+        axes.append(tuple(own))
+    return axes
 
 
 class Use(NamedTuple):

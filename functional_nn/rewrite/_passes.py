@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from fnn_kernels.compiler import can_fuse, current_cpu, fuse
 from fnn_kernels.linear.gemm.operands import Elementwise
+from fnn_kernels.reductions.sums import summed
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from functional_nn.rewrite._chains import COSTLY, Chains, Link, Pattern, Use
+from functional_nn.rewrite._chains import COSTLY, Chains, Link, Pattern, Use, View, cut
 from functional_nn.rewrite._graph import REDUCTIONS
 from functional_nn.rewrite._regions import Region
-
-View = tuple[int, int, int]
 
 _REDUCE: dict[str, Any] = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}
 _ROW_COST, _STEP_COST = 2, 20_000  # Of starting a row, and one of XLA's steps, in elements.
@@ -68,23 +67,6 @@ def _spread(x: Any, shape: tuple[int, ...]) -> Array:
     return lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
-def _cut(pattern: Pattern, view: View) -> list[Pattern] | None:
-    """The runs within each axis of the view, if their sizes allow it."""
-    runs, axes = list(pattern), []
-    for size in view:
-        own = []
-        while size > 1:
-            length, varies = runs.pop(0)
-            taken = min(length, size)
-            if max(length, size) % taken:
-                return None
-            own.append((taken, varies))
-            runs[:0] = [(length // taken, varies)] * (length > taken)
-            size //= taken
-        axes.append(tuple(own))
-    return axes
-
-
 def _varying(axes: Sequence[Pattern]) -> list[bool]:
     return [any(varies for _, varies in runs) for runs in axes]
 
@@ -108,9 +90,9 @@ def _finished(x: Array, link: Link, axes: Sequence[Pattern]) -> Array:
     """A reduction's result, from what the pass left of it."""
     reduced = _reduced_axes(axes)
     runs = [run for axis, each in enumerate(axes) if axis not in reduced for run in each]
-    rest = [axis for axis, (_, varies) in enumerate(runs) if not varies]
-    x = x.reshape([size for size, _ in runs])
-    return _REDUCE[link.equation.primitive.name](x, rest) if rest else x
+    rest = tuple(axis for axis, (_, varies) in enumerate(runs) if not varies)
+    x, name = x.reshape([size for size, _ in runs]), link.equation.primitive.name
+    return (summed if name == "reduce_sum" else _REDUCE[name])(x, rest) if rest else x
 
 
 class Pass:
@@ -185,7 +167,7 @@ class Pass:
         return [y.reshape(v.aval.shape).astype(v.aval.dtype) for v, y in pairs]
 
     def _axes(self, pattern: Pattern, view: View | None = None) -> Any:
-        return _cut(pattern, view or self.view or (1, 1, 1))
+        return cut(pattern, view or self.view or (1, 1, 1))
 
     def _operands(self, arrays: Sequence[Any]) -> list[Array]:
         pairs = zip(arrays, self.leaves, strict=True)
@@ -209,7 +191,7 @@ class Pass:
 
     def _fits(self, view: View) -> bool:
         patterns = [use.pattern for use in self.leaves] + [link.result for link in self.totals]
-        return all(_cut(pattern, view) is not None for pattern in patterns)
+        return all(cut(pattern, view) is not None for pattern in patterns)
 
     def _cost(self, view: View) -> float:
         """The elements that are spread beforehand or reduced afterwards, and the idle lanes."""

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from functional_nn.rewrite import _jaxprs as jaxprs
 from functional_nn.rewrite._attention import with_attention
 from functional_nn.rewrite._chains import Chains
+from functional_nn.rewrite._channels import with_channels_last
 from functional_nn.rewrite._draws import draws_of
 from functional_nn.rewrite._graph import Equation, Graph
 from functional_nn.rewrite._lax_kernels import REPLACEMENTS, on_kernels
@@ -56,7 +57,7 @@ class Plan:
         self.program = jaxprs.retraced(program, jaxprs.inlining())
         arrays = (v.aval for equation in self.program.eqns for v in equation.outvars)
         fuses = not (sharded or any(any(x.sharding.spec) for x in arrays if hasattr(x, "sharding")))
-        self.program = with_one_hots(self.program) if fuses else self.program
+        self.program = with_channels_last(with_one_hots(self.program)) if fuses else self.program
         self.graph = Graph(self.program)
         self._makers: dict[Any, Step] = {}
         for equation in self.graph.equations:
