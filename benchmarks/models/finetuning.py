@@ -158,9 +158,11 @@ def main() -> None:
             times = race({key: run for key, (run, _) in entered.items()}, rounds=options.rounds)
         seconds = {key: times[key] * calls / 1e3 for key, (_, calls) in entered.items()}
         cells = [f"{key} {value:.3g} s" for key, value in seconds.items()]
-        mine, other = ([t for k, t in seconds.items() if side in k] for side in ("ours", "torch"))
-        gain = [f"{min(other) / min(mine):.2f}x the faster peer"] if mine and other else []
-        print(f"{name}, one {'epoch' if name == 'minilm' else 'step'}: {', '.join(cells + gain)}")
+        for precision, rivals in (("float32", PRECISIONS[:1]), ("bfloat16", PRECISIONS)):
+            peers = [seconds[key] for each in rivals if (key := f"torch-{each}") in seconds]
+            if peers and (mine := seconds.get(f"ours-{precision}")):
+                cells.append(f"{min(peers) / mine:.2f}x in {precision}")
+        print(f"{name}, one {'epoch' if name == 'minilm' else 'step'}: {', '.join(cells)}")
 
 
 if __name__ == "__main__":
