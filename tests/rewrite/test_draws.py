@@ -63,3 +63,9 @@ def test_stock_dropout_has_the_same_gradient():
     got, want = (jax.jit(jax.grad(f))(*operands) for f in (accelerate(loss), loss))
     np.testing.assert_array_equal(got == 0, want == 0)
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_with_64_bit_types_enabled():
+    with jax.enable_x64():
+        check(lambda key: random.uniform(key, SHAPE, jnp.float32) < 0.3, [random.key(1)])
+        check(DRAWS["mask"], [random.key(1)])
