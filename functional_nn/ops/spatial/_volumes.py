@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.spatial import unfolding
-from fnn_kernels.spatial.geometry import Axis
+from fnn_kernels.spatial.geometry import Axis, Windows
 from jax import Array, lax
 
 from functional_nn.ops.core._differentiable import differentiable
@@ -19,6 +19,8 @@ def convolve_volumes(
 ) -> Array:
     """``convolve`` with one more axis in front. ``options`` describes the other two."""
     batch, plain = x.shape[0], options._replace(activation=None)
+    if all(axis == Axis(axis.size) for axis in options.conv.windows):
+        return _along_depth(depth, options, x, kernel, bias, residual)
     # Groups would interleave the taps' channels, so there each tap is a convolution of its own.
     if options.conv.groups == 1:
         kernels = [lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)]
@@ -43,6 +45,17 @@ def convolve_volumes(
     for part, each in zip(parts[:-1], kernels, strict=False):
         total = convolve(plain, part, each, None, total)
     return volumes(convolve(options, parts[-1], kernels[-1], bias, total))
+
+
+def _along_depth(
+    depth: Axis, options: Pass, x: Array, kernel: Array, bias: Array | None, residual: Array | None
+) -> Array:
+    """With a 1x1 window on the planes, each plane is one row of an image, and nothing is copied."""
+    windows = Windows(depth, Axis(x.shape[2] * x.shape[3]))
+    options = options._replace(conv=options.conv._replace(windows=windows))
+    residual = None if residual is None else lax.collapse(residual, 2, 4)
+    y = convolve(options, lax.collapse(x, 2, 4), kernel[:, 0], bias, residual)
+    return y.reshape(*y.shape[:2], *x.shape[2:4], y.shape[3])
 
 
 @partial(differentiable, static=(0, 1, 2))

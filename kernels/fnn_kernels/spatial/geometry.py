@@ -138,3 +138,11 @@ class Convolution(NamedTuple):
 
     def trimmed(self) -> "Convolution":
         return self._replace(windows=Windows(*map(Axis.trimmed, self.windows)))
+
+    def flattened(self) -> "Convolution":
+        """The same, for reshaped arrays: a window as wide as its image reads a row as one pixel."""
+        rows, columns = self.windows
+        is_whole = columns == Axis(columns.size, columns.size, columns.stride)
+        if not is_whole or (self.groups > 1 and columns.size > 1) or rows == columns == Axis():
+            return self
+        return self._replace(windows=Windows(Axis(), rows)).flattened()

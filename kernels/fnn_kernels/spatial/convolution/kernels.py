@@ -121,9 +121,20 @@ def convolve(
     transposed: bool = False,
     **options: Any,
 ) -> list[Array]:
-    ending = Ending(bias, residual, **options)
+    flat, step = conv.trimmed().flattened(), -1 if transposed else 1
     kernel = kernel[*(slice(axis.live_taps.start, axis.live_taps.stop) for axis in conv.windows)]
-    return (_input_gradient if transposed else _output)(x, kernel, ending, conv.trimmed())
+    kernel = kernel.reshape(*flat.windows.window, -1, kernel.shape[3])
+    if transposed and bias is not None:
+        bias = jnp.tile(bias, kernel.shape[2] * conv.groups // len(bias))
+    source, target = (flat.windows.input_size, flat.windows.output_size)[::step]
+    ending = Ending(bias, None if residual is None else _sized(residual, target), **options)
+    results = (_input_gradient if transposed else _output)(_sized(x, source), kernel, ending, flat)
+    size = conv.windows.input_size if transposed else conv.windows.output_size
+    return [_sized(y, size) for y in results]
+
+
+def _sized(images: Array, size: tuple[int, int]) -> Array:
+    return images.reshape(len(images), *size, -1)
 
 
 def _output(x: Array, kernel: Array, ending: Ending, conv: Convolution) -> list[Array]:
@@ -164,7 +175,8 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
     scattered, mirrored = _scatter_cycles(spread, batch), math.inf
     if windows.stride == (1, 1):
         mirrored = _direct_cycles(windows.mirrored(), batch, plain)
-        scattered = math.inf if windows.taps > _SCATTERED_TAPS else scattered
+        added = math.prod(min(axis.taps, axis.outputs) for axis in windows)
+        scattered = math.inf if added > _SCATTERED_TAPS else scattered
     formats, cycles = _winograd_formats(conv, channels), min(scattered, mirrored)
     if plan := plans.plan_forward(windows, batch, channels, formats, transposed=True, beat=cycles):
         return forward.convolve(dy, pack_kernel(kernel, channels, transpose=True), ending, plan)
@@ -176,7 +188,10 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
     dead = [(axis.live_taps.start, axis.taps - axis.live_taps.stop) for axis in conv.windows]
-    return jnp.pad(_kernel_gradient(x, dy, conv.trimmed()), [*dead, (0, 0), (0, 0)])
+    live, flat = conv.trimmed(), conv.trimmed().flattened()
+    x, dy = _sized(x, flat.windows.input_size), _sized(dy, flat.windows.output_size)
+    sums = _kernel_gradient(x, dy, flat).reshape(*live.windows.window, -1, dy.shape[3])
+    return jnp.pad(sums, [*dead, (0, 0), (0, 0)])
 
 
 def _kernel_gradient(x: Array, dy: Array, conv: Convolution) -> Array:
