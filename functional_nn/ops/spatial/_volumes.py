@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
 from fnn_kernels.spatial import unfolding
+from fnn_kernels.spatial.convolution.depthwise_runs import suits_volumes
 from fnn_kernels.spatial.geometry import Axis, Windows
 from jax import Array, lax
 
@@ -21,6 +22,10 @@ def convolve_volumes(
     batch, plain = x.shape[0], options._replace(activation=None)
     if all(axis == Axis(axis.size) for axis in options.conv.windows):
         return _along_depth(depth, options, x, kernel, bias, residual)
+    is_depthwise = kernel.shape[3:] == (1, options.conv.groups)
+    if is_depthwise and suits_volumes(depth, options.conv.windows):
+        options = options._replace(conv=options.conv._replace(depth=depth))
+        return convolve(options, x, kernel, bias, residual)
     # Groups would interleave the taps' channels, so there each tap is a convolution of its own.
     if options.conv.groups == 1:
         kernels = [lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)]

@@ -127,11 +127,17 @@ class Convolution(NamedTuple):
         windows: Where the kernel lies on the input.
         groups: The number of independent channel groups.
         precision: How exactly to multiply.
+        depth: One more axis in front, for volumes. Only `depthwise_runs` takes those.
     """
 
     windows: Windows
     groups: int = 1
     precision: Precision = "default"
+    depth: Axis | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.depth, *self.windows) if self.depth else self.windows
 
     def mirrored(self) -> "Convolution":
         return self._replace(windows=self.windows.mirrored())
@@ -142,7 +148,7 @@ class Convolution(NamedTuple):
     def flattened(self) -> "Convolution":
         """The same, for reshaped arrays: a window as wide as its image reads a row as one pixel."""
         rows, columns = self.windows
-        is_whole = columns == Axis(columns.size, columns.size, columns.stride)
-        if not is_whole or (self.groups > 1 and columns.size > 1) or rows == columns == Axis():
+        is_whole = columns.size > 1 and columns == Axis(columns.size, columns.size, columns.stride)
+        if not is_whole or self.groups > 1:
             return self
         return self._replace(windows=Windows(Axis(), rows)).flattened()

@@ -81,6 +81,66 @@ def test_layers_that_are_recast(axis, sizes, groups):
         assert_right(jax.jit(partial(by_choice, conv=conv))(*arrays), arrays, conv)
 
 
+def check_against_float64(operator, x, kernel, **options):
+    """With a bias, a residual and all four gradients."""
+    rng = np.random.default_rng(0)
+    y = jax.eval_shape(partial(operator, **options), np.zeros(x, "f"), np.zeros(kernel, "f")).shape
+    arrays = [rng.standard_normal(shape, np.float32) for shape in (y, x, kernel, y[-1:], y)]
+
+    @partial(jax.jit, static_argnums=0)
+    def run(implementation, dy, *operands):
+        def layer(x, kernel, bias, residual):
+            return operator(
+                x, kernel, bias, residual=residual, implementation=implementation, **options
+            )
+
+        y, pullback = jax.vjp(layer, *operands)
+        return y, *pullback(dy)
+
+    with guarded_kernels():
+        results = run("pallas", *arrays)
+    with jax.enable_x64():
+        wanted = jax.device_get(run("xla", *(each.astype(np.float64) for each in arrays)))
+    for got, want in zip(results, wanted, strict=True):
+        assert oracles.relative_error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "kernel", "options"),
+    [
+        (ops.conv2d, (2, 6, 5, 2), (3, 5, 2, 4), {"padding": "VALID"}),
+        (ops.conv_transpose2d, (2, 1, 1, 5), (3, 2, 5, 4), {"padding": "VALID"}),
+        (ops.conv3d, (2, 5, 3, 4, 19), (3, 3, 2, 1, 19), {"stride": (2, 1, 2), "groups": 19}),
+    ],
+)
+def test_whole_rows_and_depthwise_volumes(operator, x, kernel, options):
+    check_against_float64(operator, x, kernel, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16))
+def test_random_volumes_that_are_not_copied(seed):
+    rng = np.random.default_rng(seed)
+    window, stride = rng.integers(1, 5, 3), rng.integers(1, 4, 3)
+    padding, channels = rng.integers(0, 5, (3, 2)), int(rng.choice([1, 3, 20, 40]))
+    kernel = 1, channels
+    if seed % 4 == 0:
+        window[1:], stride[1:], padding[1:], kernel = 1, 1, 0, (channels, 5)
+    options = {"stride": stride.tolist(), "padding": padding.tolist(), "activation": "silu"}
+    x = 2, *(window + rng.integers(0, 6, 3)).tolist(), channels
+    operator = ops.conv_transpose3d if seed % 3 == 0 else ops.conv3d
+    with use_cpu(list(TILE_SETS.values())[seed % len(TILE_SETS)]):
+        check_against_float64(
+            operator, x, (*window.tolist(), *kernel), groups=channels // kernel[0], **options
+        )
+
+
+def test_a_window_almost_as_wide_as_its_input_scatters_its_gradient():
+    x, kernel = np.ones((2, 40, 300, 1), np.float32), np.ones((4, 299, 1, 8), np.float32)
+    gradient = jax.grad(lambda x: ops.conv2d(x, kernel, padding="VALID").sum())
+    assert "fnn_scatter" in jax.jit(gradient).lower(x).as_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layers_that_are_recast(seed):

@@ -127,6 +127,8 @@ CASES = [
         samples=[
             Sample(VOLUME, normal(3, 2, 2, 2, 3), normal(3), stride=(2, 1, 1), activation="silu"),
             Sample(VOLUME, normal(2, 1, 2, 1, 2), normal(2), dilation=2, groups=2, residual=VOLUME),
+            Sample(VOLUME, normal(3, 2, 2, 1, 2), normal(2), stride=(2, 1, 1), groups=2),
+            Sample(VOLUME, normal(3, 1, 1, 2, 2), residual=VOLUME),
         ],
         errors=channel_errors(VOLUME, 3, 3, 3),
     ),

@@ -17,19 +17,19 @@ def _linear(x: Array, kernel: Array, conv: Convolution) -> Array:
     # turns negative in the gradient. So whatever lies outside those bounds is applied beforehand.
     usual = [
         tuple(min(max(side, 0), axis.span - 1) for side in (axis.before, axis.after))
-        for axis in conv.windows
+        for axis in conv.axes
     ]
-    extra = np.subtract(conv.windows.padding, usual).tolist()
+    extra = np.subtract([(axis.before, axis.after) for axis in conv.axes], usual).tolist()
     if np.any(extra):
         edges = [(0, 0, 0), *((before, after, 0) for before, after in extra), (0, 0, 0)]
         x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), edges))
     return lax.conv_general_dilated(
         x,
         kernel,
-        conv.windows.stride,
+        [axis.stride for axis in conv.axes],
         [(before, after) for before, after in usual],
-        rhs_dilation=conv.windows.dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        rhs_dilation=[axis.dilation for axis in conv.axes],
+        dimension_numbers=("NDHWC", "DHWIO", "NDHWC") if conv.depth else ("NHWC", "HWIO", "NHWC"),
         feature_group_count=conv.groups,
         precision=for_xla(conv.precision),
     )
@@ -46,7 +46,7 @@ def convolve(
     **options: Any,
 ) -> list[Array]:
     if transposed:
-        shape = (x.shape[0], *conv.windows.input_size, kernel.shape[2] * conv.groups)
+        shape = (x.shape[0], *(axis.size for axis in conv.axes), kernel.shape[-2] * conv.groups)
         _, pullback = jax.vjp(lambda x: _linear(x, kernel, conv), _zeros_typed_like(x, shape))
         (sums,) = pullback(x)
     else:
@@ -55,7 +55,7 @@ def convolve(
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
-    shape = (*conv.windows.window, x.shape[3] // conv.groups, dy.shape[3])
+    shape = (*(axis.taps for axis in conv.axes), x.shape[-1] // conv.groups, dy.shape[-1])
     _, pullback = jax.vjp(lambda kernel: _linear(x, kernel, conv), _zeros_typed_like(dy, shape))
     return pullback(dy)[0]
 

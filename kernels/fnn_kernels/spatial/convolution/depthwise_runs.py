@@ -6,6 +6,8 @@ made and no zero is multiplied.
 
 Groups of a few channels, as in ResNeXt, are the sum of as many depthwise convolutions. Several
 groups share a vector, and after each of those *turns* the sums move one lane round their group.
+
+A batch of volumes comes as a batch of their planes, and the kernel's planes one below another.
 """
 
 import collections
@@ -13,7 +15,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,10 @@ _LONGEST_SPAN = 33  # Longer windows would unroll into too much code.
 _MOST_TERMS = 512  # Of a group's sum, which are added one after another.
 _PART_PIXELS = 128, 8192  # The least that repays a partial sum, and the most that rounds well.
 _CHAINS = 6  # Independent sums that hide a multiply-add's latency.
+_FLAT = Axis()  # The depth of an image.
+
+T = TypeVar("T")
+Loader = Callable[[int], Array]  # Of the columns of a row.
 
 
 class Runs(NamedTuple):
@@ -64,6 +70,7 @@ class Runs(NamedTuple):
 class Plan(NamedTuple):
     """An item is one run of ``length`` pixels of the result, with all its channels."""
 
+    depth: Axis
     windows: Windows
     transposed: bool
     shape: tuple[int, int, int]
@@ -73,6 +80,14 @@ class Plan(NamedTuple):
     strips: Cover
     turns: int
     """The channels in a group. A strip holds whole groups."""
+
+    def reach(self, axis: Axis, result: Index) -> stencil.Range:
+        """The positions that a result reads along one axis."""
+        return touching(axis, result, 1) if self.transposed else stencil.window(axis, result)
+
+    def tap(self, axis: Axis, result: Index, source: Index) -> Index:
+        inner, outer = (result, source) if self.transposed else (source, result)
+        return divide(inner - outer * axis.stride + axis.before, axis.dilation)
 
     def turned(self, vectors: list[Array]) -> list[Array]:
         """Each lane takes the value of the next one in its group."""
@@ -98,6 +113,12 @@ def suits(windows: Windows) -> bool:
     return all(
         max(axis.span, axis.stride, axis.before, axis.after) <= _LONGEST_SPAN for axis in windows
     )
+
+
+def suits_volumes(depth: Axis, windows: Windows) -> bool:
+    """Whether all three passes can take depthwise volumes as they are."""
+    is_dense = all(axis.dilation == 1 for axis in (depth, *windows))
+    return is_dense and suits(windows) and depth.taps * windows.taps <= _LONGEST_SPAN**2
 
 
 def deepest_group(windows: Windows) -> int:
@@ -129,20 +150,27 @@ def _runs(axis: Axis, transposed: bool, length: int) -> tuple[Runs, ...]:
     return tuple(Runs(first, *pattern(first)) for first in firsts)
 
 
-def _plan(x: Array, windows: Windows, turns: int, transposed: bool, held: int) -> Plan:
+def _planes(depth: Axis, transposed: bool) -> tuple[int, int]:
+    """How many of a volume's planes a pass reads, and how many it writes."""
+    return (depth.outputs, depth.size) if transposed else (depth.size, depth.outputs)
+
+
+def _plan(x: Array, depth: Axis, windows: Windows, turns: int, transposed: bool, held: int) -> Plan:
     """``held`` registers are needed beside a run's own."""
     cpu, axis = current_cpu(), windows.columns
     rows, columns = windows.input_size if transposed else windows.output_size
     most = min(max(cpu.registers - held - 1, cpu.registers // 2), _LONGEST_RUN)
     length = even_size(columns, most, axis.stride if transposed else 1)
-    shape, channels = (len(x), rows, cdiv(columns, length)), x.shape[3]
+    read, written = _planes(depth, transposed)
+    shape, channels = (len(x) // read * written, rows, cdiv(columns, length)), x.shape[3]
     strips = Cover(channels, min(channels, cpu.lanes // turns * turns))
-    return Plan(windows, transposed, shape, length, _runs(axis, transposed, length), strips, turns)
+    runs = _runs(axis, transposed, length)
+    return Plan(depth, windows, transposed, shape, length, runs, strips, turns)
 
 
 def _work(plan: Plan) -> float:
     vectors = math.prod(plan.shape) * plan.length * plan.strips.blocks
-    return vectors * (plan.windows.taps * plan.turns + 8)
+    return vectors * (plan.depth.taps * plan.windows.taps * plan.turns + 8)
 
 
 class _Place(NamedTuple):
@@ -154,6 +182,8 @@ class _Place(NamedTuple):
     row: Index
     run: Index
     rows: stencil.Range
+    volume: tuple[Index, Index, stencil.Range]
+    """Where the volume starts in the input, the run's plane in it, and the planes that it reads."""
     strip: Index
 
     @property
@@ -170,14 +200,22 @@ class _Place(NamedTuple):
         step = length // stride if self.plan.transposed else length * stride
         return pl.ds(self.run * step + first, size)
 
-    def inputs(self, x_ref: Ref, i: Index) -> tuple[Index, Callable[[int], Array]]:
-        """For the ``i``-th row that the run reads: its row of taps, and a loader of its columns."""
-        down, first, last = self.plan.windows.rows, self.runs.links[0][0], self.runs.links[-1][0]
-        row = self.rows[0] + i * down.dilation
-        inner, outer = (self.row, row) if self.plan.transposed else (row, self.row)
-        tap = divide(inner - outer * down.stride + down.before, down.dilation)
-        row_ref = x_ref.at[self.image, row, self._columns(first, last - first + 1), self.channels]
-        return tap, lambda column: wide(row_ref[column - first])
+    def fold_rows(self, x_ref: Ref, add: Callable[[Index, Loader, T], T], state: T) -> T:
+        """Calls ``add`` for each row that the run reads, with its row of taps and its loader."""
+        if not self.runs.links:
+            return state
+        plan, depth, down = self.plan, self.plan.depth, self.plan.windows.rows
+        first, last = self.runs.links[0][0], self.runs.links[-1][0]
+        columns = self._columns(first, last - first + 1)
+        origin, plane, (front, planes) = self.volume
+
+        def add_row(j: Index, i: Index, state: T) -> T:
+            row = self.rows[0] + i * down.dilation
+            taps = plan.tap(depth, plane, front + j) * down.taps + plan.tap(down, self.row, row)
+            row_ref = x_ref.at[origin + front + j, row, columns, self.channels]
+            return add(taps, lambda column: wide(row_ref[column - first]), state)
+
+        return fold(planes, lambda j, s: fold(self.rows[1], partial(add_row, j), s), state)
 
     def fetch_ahead(self, x_ref: Ref) -> None:
         """Asks for what is new to the run below: pixels read side by side are hard to guess."""
@@ -186,41 +224,46 @@ class _Place(NamedTuple):
             return
         columns = self._columns(0, min(self.runs.length * min(across.stride, 2), across.size))
         bottom = (self.row + 1) * down.stride - down.before + down.span - 1
+        origin, _, (front, planes) = self.volume
         for i in range(min(down.stride, down.taps, 2)):
-            prefetch(x_ref, (self.image, bottom - i, columns, self.channels.start))
+            prefetch(x_ref, (origin + front + planes - 1, bottom - i, columns, self.channels.start))
 
 
 def _each_place(plan: Plan, parts: int, block: Cover, visit: Callable[[_Place], None]) -> None:
     first, count = share(math.prod(plan.shape), parts, pl.program_id(0))
-    down, strips = plan.windows.rows, pl.program_id(1)
+    depth, strips = plan.depth, pl.program_id(1)
+    read, written = _planes(depth, plan.transposed)
 
     @loop(count)
     def _(i: Index) -> None:
         image, row, run = unravel(first + i, plan.shape)
-        rows = touching(down, row, 1) if plan.transposed else stencil.window(down, row)
+        index, plane = unravel(image, (plan.shape[0] // written, written))
+        rows = plan.reach(plan.windows.rows, row)
+        volume = index * read, plane, plan.reach(depth, plane)
 
         def each_strip(runs: Runs) -> None:
             @loop(block.fresh(strips))
             def _(j: Index) -> None:
-                visit(_Place(plan, runs, image, row, run, rows, strips * block.size + j))
+                visit(_Place(plan, runs, image, row, run, rows, volume, strips * block.size + j))
 
         kind = sum(((run >= each.first).astype(jnp.int32) for each in plan.runs[1:]), 0)
         lax.switch(kind, [partial(each_strip, each) for each in plan.runs])
 
 
 def convolve(
-    x: Array, kernel: Array, ending: Ending, windows: Windows, transposed: bool
+    x: Array, kernel: Array, ending: Ending, windows: Windows, transposed: bool, depth: Axis = _FLAT
 ) -> list[Array]:
     """Each group has as many outputs as inputs. A strided, transposed pass must not be dilated."""
     turns = kernel.shape[2]
     weights = _reordered(kernel, _by_turns(turns, x.shape[3], transposed))
     if transposed and windows.stride == (1, 1) != windows.dilation:
         windows, weights, transposed = windows.mirrored(), weights[::-1, ::-1], False
-    plan = _plan(x, windows, turns, transposed, windows.columns.taps + (turns > 1))
+    plan = _plan(x, depth, windows, turns, transposed, windows.columns.taps + (turns > 1))
     steps = steps_for(_work(plan))
     parts = min(steps, math.prod(plan.shape))
     block = Cover.of(plan.strips.blocks, plan.strips.blocks / (steps // parts))
-    shape = len(x), *(windows.input_size if transposed else windows.output_size), x.shape[3]
+    size = windows.input_size if transposed else windows.output_size
+    shape = plan.shape[0], *size, x.shape[3]
     body = partial(_depthwise_kernel, plan, parts, block, ending.options)
     call = cpu_call(body, ending.types(x.dtype, *shape), grid=(parts, block.blocks))
     return call(x, weights, *ending.arrays(*shape))
@@ -232,8 +275,8 @@ def _depthwise_kernel(
     target, _ = ending.bind(refs)
 
     def visit(place: _Place) -> None:
-        def add_row(turn: Index, i: Index, sums: list[Array]) -> list[Array]:
-            (taps, load), sums = place.inputs(x_ref, i), list(sums)
+        def add_row(turn: Index, taps: Index, load: Loader, sums: list[Array]) -> list[Array]:
+            sums = list(sums)
             weights = jnp.unstack(wide(weights_ref[taps, :, turn, place.channels]))
             for column, pairs in place.runs.links:
                 x = load(column)
@@ -242,8 +285,7 @@ def _depthwise_kernel(
             return sums
 
         def add_turn(turn: Index, sums: list[Array]) -> list[Array]:
-            rows = place.rows[1] if place.runs.links else 0
-            return plan.turned(fold(rows, partial(add_row, turn), sums))
+            return plan.turned(place.fold_rows(x_ref, partial(add_row, turn), sums))
 
         place.fetch_ahead(x_ref)
         sums = fold(plan.turns, add_turn, [jnp.zeros(plan.strips.size)] * place.runs.length)
@@ -252,13 +294,15 @@ def _depthwise_kernel(
     _each_place(plan, parts, block, visit)
 
 
-def kernel_gradient(x: Array, dy: Array, windows: Windows, turns: int) -> Array:
+def kernel_gradient(
+    x: Array, dy: Array, windows: Windows, turns: int, depth: Axis = _FLAT
+) -> Array:
     """``[rows, columns, turns, channels]``."""
     chains, pixels = cdiv(_CHAINS, windows.columns.taps), math.prod(dy.shape[:3])
-    plan = _plan(x, windows, turns, False, chains * windows.columns.taps + (turns > 1))
-    shape = *windows.window, turns, x.shape[3]
+    plan = _plan(x, depth, windows, turns, False, chains * windows.columns.taps + (turns > 1))
+    shape = depth.taps * windows.rows.taps, windows.columns.taps, turns, x.shape[3]
     # Parts set the order of the sum, so they depend on the shape alone.
-    parts = count_parts(pixels // _PART_PIXELS[0] // windows.rows.taps, math.prod(shape))
+    parts = count_parts(pixels // _PART_PIXELS[0] // shape[0], math.prod(shape))
     parts = min(max(parts, pixels // _PART_PIXELS[1]), math.prod(plan.shape))
     cuts = cdiv(steps_for(_work(plan)) // 2 or 1, parts)
     block = Cover.of(plan.strips.blocks, plan.strips.blocks / cuts)
@@ -287,11 +331,10 @@ def _depthwise_gradient_kernel(
         prefetch(dy_ref, (place.image, place.row + 1, place.pixels[2], place.channels.start))
 
         def add_turn(turn: Index, dy: list[Array]) -> list[Array]:
-            loop(place.rows[1] if place.runs.links else 0)(partial(add_row, turn, dy))
+            place.fold_rows(x_ref, partial(add_row, turn, dy), None)
             return plan.turned(dy)
 
-        def add_row(turn: Index, dy: list[Array], i: Index) -> None:
-            taps, load = place.inputs(x_ref, i)
+        def add_row(turn: Index, dy: list[Array], taps: Index, load: Loader, _: None) -> None:
             sums = [[zeros] * slots[2] for _ in range(chains)]
             for column, pairs in place.runs.links:
                 x = load(column)

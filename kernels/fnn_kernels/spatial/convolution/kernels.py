@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fnn_kernels.blocks.loops import cdiv
 from fnn_kernels.blocks.narrow import BFLOAT16, FLOAT32, INT16, Format, format_for
@@ -29,7 +29,7 @@ from fnn_kernels.spatial.geometry import Axis, Convolution, Windows
 # The least that repay converting to bfloat16: products of each value, and those saved in a pixel.
 _NARROW_PRODUCTS, _SAVED_PRODUCTS = 16, 64
 _NARROW_DEPTH = 8  # The least channels, for the input's gradient.
-_SCATTERED_TAPS = 1024  # Scattering adds tap after tap, which rounds too much for more.
+_SCATTERED_TAPS = 1024  # That meet in one input. They are added in turn, and more round too much.
 _EXCHANGE_MARGIN = 1.4  # A smaller gain may not repay transposing the kernel.
 _PRODUCT_CHANNELS = 32  # With fewer, the direct kernels are faster even for a 1x1 window.
 
@@ -121,6 +121,14 @@ def convolve(
     transposed: bool = False,
     **options: Any,
 ) -> list[Array]:
+    if conv.depth:
+        planes = (
+            lax.collapse(x, 0, 2),
+            lax.collapse(kernel, 0, 2),
+            Ending(bias, residual, **options),
+        )
+        results = depthwise_runs.convolve(*planes, conv.windows, transposed, conv.depth)
+        return [y.reshape(len(x), -1, *y.shape[1:]) for y in results]
     flat, step = conv.trimmed().flattened(), -1 if transposed else 1
     kernel = kernel[*(slice(axis.live_taps.start, axis.live_taps.stop) for axis in conv.windows)]
     kernel = kernel.reshape(*flat.windows.window, -1, kernel.shape[3])
@@ -187,6 +195,10 @@ def _input_gradient(dy: Array, kernel: Array, ending: Ending, conv: Convolution)
 
 
 def kernel_gradient(x: Array, dy: Array, *, conv: Convolution) -> Array:
+    if conv.depth:
+        planes = lax.collapse(x, 0, 2), lax.collapse(dy, 0, 2)
+        sums = depthwise_runs.kernel_gradient(*planes, conv.windows, 1, conv.depth)
+        return sums.reshape(conv.depth.taps, -1, *sums.shape[1:])
     dead = [(axis.live_taps.start, axis.taps - axis.live_taps.stop) for axis in conv.windows]
     live, flat = conv.trimmed(), conv.trimmed().flattened()
     x, dy = _sized(x, flat.windows.input_size), _sized(dy, flat.windows.output_size)
