@@ -50,6 +50,8 @@ def test_a_damaged_or_foreign_entry_is_compiled_again(is_reused, tmp_path, monke
 def test_the_cache_is_bounded_and_can_be_turned_off(is_reused, tmp_path, monkeypatch):
     def in_a_new_process(subject):
         cache._trim.cache_clear()
+        for path in entry.parent.iterdir():  # Or two calls may share a tick of the clock.
+            os.utime(path, (0, path.stat().st_mtime - 60))
         return is_reused(subject)
 
     assert not is_reused("a")
