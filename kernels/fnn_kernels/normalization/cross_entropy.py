@@ -11,7 +11,6 @@ from jax import Array
 
 from fnn_kernels.blocks.formulas import fused
 from fnn_kernels.blocks.precision import wide
-from fnn_kernels.blocks.rows import has_long_rows
 from fnn_kernels.normalization.softmax import peak_and_total
 
 
@@ -75,12 +74,8 @@ def _cross_entropy_gradient(
 
 
 # Takes the logits, labels and class weights. Gives the losses, and peak, scale and share [rows, 1].
-loss = fused("cross_entropy", _cross_entropy, (0, 0, None), (0,) * 4, has_long_rows)
+loss = fused("cross_entropy", _cross_entropy, (0, 0, None), (0,) * 4)
 # Takes those three arrays, then peak, scale, share and the losses' cotangent, each [rows, 1].
 gradient = fused(
-    "cross_entropy's gradient",
-    _cross_entropy_gradient,
-    (0, 0, None, 0, 0, 0, 0),
-    (0,),
-    has_long_rows,
+    "cross_entropy's gradient", _cross_entropy_gradient, (0, 0, None, 0, 0, 0, 0), (0,)
 )
