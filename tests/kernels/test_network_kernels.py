@@ -80,6 +80,10 @@ CASES = {
             ignore_index=3,
         ),
     ),
+    "cross_entropy-two": (
+        ops.cross_entropy,
+        Sample(normal(3, 61, 47, 2, scale=5), integers(3, 61, 47, high=2)),
+    ),
     "softmax": (ops.softmax, Sample(normal(5, 3, 77, scale=5), mask=booleans(3, 77))),
     "log_softmax": (ops.log_softmax, Sample(normal(451, 77, scale=5, mean=100))),
     "softmax-columns": (ops.log_softmax, Sample(normal(3, 5, 7, 6, scale=5, mean=100), axis=1)),

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from fnn_kernels.dispatch import Implementation
-from fnn_kernels.spatial.convolution.channels import transpose_kernel
 from fnn_kernels.spatial.geometry import Axis, Convolution
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,7 +16,7 @@ from functional_nn.ops.core._compiled import compiled
 from functional_nn.ops.core._precision import PrecisionLike, resolve_precision
 from functional_nn.ops.pointwise._named_activations import activation_function
 from functional_nn.ops.spatial._borders import BORDERS, with_borders
-from functional_nn.ops.spatial._convolution_rules import Pass, convolve
+from functional_nn.ops.spatial._convolution_rules import Pass, convolve, transposed_kernel
 from functional_nn.ops.spatial._volumes import convolve_volumes
 from functional_nn.ops.spatial._windows import (
     ZERO_PADDINGS,
@@ -231,7 +230,7 @@ def _checked_convolution(
     window, outputs = kernel.shape[:rank], kernel.shape[-1]
     if transposed:
         axes = _spreading_axes(op, x, window, stride, padding, dilation)
-        kernel = transpose_kernel(kernel, groups)
+        kernel = transposed_kernel(groups, implementation, kernel)
     else:
         axes = make_axes(op, x, window, stride, padding, dilation, (*ZERO_PADDINGS, *BORDERS))
     if isinstance(padding, str) and padding.upper() in BORDERS:

@@ -83,3 +83,15 @@ def _kernel_gradient_bwd(
 
 
 kernel_gradient.defvjp(_kernel_gradient_fwd, _kernel_gradient_bwd)
+
+
+@partial(differentiable, static=(0, 1))
+def transposed_kernel(groups: int, implementation: Implementation, kernel: Array) -> Array:
+    """The kernel flipped, with its inputs and outputs exchanged. This is its own gradient."""
+    return convolution.transposed_kernel(kernel, groups=groups, implementation=implementation)
+
+
+transposed_kernel.defvjp(
+    lambda *arguments: (transposed_kernel(*arguments), None),
+    lambda groups, implementation, _, dy: (transposed_kernel(groups, implementation, dy),),
+)

@@ -109,7 +109,7 @@ def check_against_float64(operator, x, kernel, **options):
     ("operator", "x", "kernel", "options"),
     [
         (ops.conv2d, (2, 6, 5, 2), (3, 5, 2, 4), {"padding": "VALID"}),
-        (ops.conv_transpose2d, (2, 1, 1, 5), (3, 2, 5, 4), {"padding": "VALID"}),
+        (ops.conv_transpose2d, (2, 1, 1, 37), (3, 2, 37, 21), {"padding": "VALID"}),
         (ops.conv3d, (2, 5, 3, 4, 19), (3, 3, 2, 1, 19), {"stride": (2, 1, 2), "groups": 19}),
     ],
 )

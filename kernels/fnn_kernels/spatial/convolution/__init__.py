@@ -5,8 +5,9 @@ from typing import Any
 
 from jax import Array
 
+from fnn_kernels.blocks.rows import is_large
 from fnn_kernels.dispatch import Operation
-from fnn_kernels.spatial.convolution import definition, kernels
+from fnn_kernels.spatial.convolution import channels, definition, kernels
 
 result = Operation(
     "convolution",
@@ -24,6 +25,14 @@ kernel_gradient = Operation(
     (0, 0),
     (None,),
     takes_narrow=True,
+)
+transposed_kernel = Operation(
+    "transposing a kernel",
+    channels.transpose_kernel,
+    channels.transpose_by_packing,
+    (None,),
+    (None,),
+    is_large,
 )
 
 

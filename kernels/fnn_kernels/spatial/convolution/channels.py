@@ -101,3 +101,14 @@ def transpose_kernel(kernel: Array, groups: int) -> Array:
     *window, inputs, outputs = kernel.shape
     split = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, outputs // groups)
     return split.swapaxes(-1, -3).reshape(*window, outputs // groups, groups * inputs)
+
+
+def transpose_by_packing(kernel: Array, groups: int) -> Array:
+    """``transpose_kernel``, several times faster than XLA does it."""
+    if groups > 1:
+        return transpose_kernel(kernel, groups)
+    *window, inputs, outputs = kernel.shape
+    matrix = kernel.reshape(-1, outputs)
+    rows = np.arange(0, len(matrix), inputs)[::-1]
+    packed = pack(matrix, rows, np.array(0), outputs, inputs, transpose=True)
+    return packed.reshape(*window, outputs, inputs)
