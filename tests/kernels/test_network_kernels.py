@@ -214,6 +214,25 @@ def test_large_rows_are_standardised_and_reduced_at_any_magnitude():
         np.testing.assert_allclose(have, want, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((6001, 3), (1,)), ((901, 19), (0,)), ((5, 11, 9, 37), (1, 2))]
+)
+def test_a_large_maximum_shares_its_gradient_among_ties_and_nans(shape, axes):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 20, shape).astype(np.float32)
+    x.flat[rng.integers(0, x.size, 4)] = np.nan
+    y = x.max(axes, keepdims=True)
+    dy, winners = rng.standard_normal(y.shape, np.float32), (x == y) | np.isnan(x)
+
+    def both(x, dy):
+        y, pullback = jax.vjp(partial(ops.reduce_max, axis=axes, keepdims=True), x)
+        return y, *pullback(dy)
+
+    got, dx = run_once(both, x, dy)
+    np.testing.assert_array_equal(got, y)
+    np.testing.assert_allclose(dx, winners / winners.sum(axes, keepdims=True) * dy, 1e-6)
+
+
 @pytest.mark.slow
 def test_two_devices_each_compute_their_own_shard_and_match_one():
     subprocess.run(

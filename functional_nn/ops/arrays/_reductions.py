@@ -194,11 +194,8 @@ _mean.defvjp(_mean_fwd, _mean_bwd)
 
 @partial(differentiable, static=(0, 1))
 def _extreme(largest: bool, axes: Shape, x: Array) -> Array:
-    kept = x.shape[: x.ndim - len(axes)]
-    if not has_tangent(x) or min(axes, default=-1) != len(kept):
-        return extremes.definition(x, axes=axes, largest=largest)
-    rows = x.reshape(math.prod(kept), _count(axes, x.shape))
-    return extremes.of_rows(rows, largest=largest).reshape(*kept, *[1] * len(axes))
+    run = extremes.output[0 in axes] if has_tangent(x) and axes else extremes.definition
+    return run(x, axes=axes, largest=largest)
 
 
 def _extreme_fwd(largest: bool, axes: Shape, x: Array) -> tuple[Array, Any]:
@@ -207,9 +204,7 @@ def _extreme_fwd(largest: bool, axes: Shape, x: Array) -> tuple[Array, Any]:
 
 
 def _extreme_bwd(largest: bool, axes: Shape, residuals: Any, dy: Array) -> tuple[Array]:
-    x, y = residuals
-    winners = (x == y) | jnp.isnan(x)
-    return (jnp.where(winners, dy / winners.sum(axes, dy.dtype, keepdims=True), 0),)
+    return (extremes.gradient[0 in axes](*residuals, dy, axes=axes) if axes else dy,)
 
 
 _extreme.defvjp(_extreme_fwd, _extreme_bwd)
