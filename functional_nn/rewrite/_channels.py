@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from functional_nn.rewrite import _jaxprs as jaxprs
-from functional_nn.rewrite._chains import Chains, Link, Pattern, Use, View, cut
+from functional_nn.rewrite._chains import Chains, Link, Pattern, Use, View, cut, is_large
 from functional_nn.rewrite._graph import REDUCTIONS, Equation, Graph
 
 
@@ -30,7 +30,7 @@ def with_channels_last(flat: ClosedJaxpr) -> ClosedJaxpr:
         for x in _whole_arrays(link):
             touching[x].append(link)
     moved: dict[Any, Array] = {}
-    found, pending = {}, [x for x in jaxprs.variables(views) if x in touching]
+    found, pending = {}, list(views)
     while pending:
         view = views[x := pending.pop()]
         for link in touching[x]:
@@ -55,10 +55,9 @@ def _images(equation: Equation) -> Iterator[tuple[Any, View]]:
         window = parameters.get("window_dimensions", (1,))
         images = arrays if window[-1] > 1 else []
         first = next((axis for axis, taps in enumerate(window) if taps > 1), 0)
-    for x in images if first > 1 else ():
+    for x in filter(is_large, images) if first > 1 else ():
         shape = x.aval.shape
-        if shape and all(isinstance(size, int) for size in shape):
-            yield x, (math.prod(shape[: first - 1]), shape[first - 1], math.prod(shape[first:]))
+        yield x, (math.prod(shape[: first - 1]), shape[first - 1], math.prod(shape[first:]))
 
 
 def _whole_arrays(link: Link) -> list[Any]:

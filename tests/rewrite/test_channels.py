@@ -59,6 +59,12 @@ def test_lines_and_volumes(spatial):
     check(network, normals((3, 6, *spatial), (6, 6, *(3,) * len(spatial))))
 
 
+def test_a_single_output_whose_cotangent_is_a_literal():
+    x, kernel = normals((1, 8, 8, 8), (1, 8, 8, 8))
+    gradient = jax.grad(lambda x: lax.conv(x, kernel, (1, 1), "VALID").sum())
+    np.testing.assert_allclose(jax.jit(accelerate(gradient))(x), kernel, rtol=1e-6)
+
+
 def test_no_image_is_transposed_between_the_kernels():
     def loss(weights, x):
         first, vector, second = weights
